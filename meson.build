@@ -95,5 +95,8 @@ endif
 if get_option('python') != 'disabled'
   subdir('python')
 endif
+if get_option('torch')
+  subdir('integrations/torch')
+endif
 subdir('examples')
 subdir('tests')

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "caller.h"
+
+namespace tensorwire_torch {
+
+/// Finds, with every other worker, a moment when no call is under way anywhere.
+///
+/// In each round, each worker waits until it has no calls, and tells the *chair* whether it has
+/// made any since its last vote. If none has, all were at rest when the round began. This goes over
+/// the links and not through the store, so that a worker's death ends the wait, with its name.
+class Ballot : public std::enable_shared_from_this<Ballot> {
+ public:
+  Ballot(std::shared_ptr<const Group> group, std::shared_ptr<Caller> caller);
+
+  /// Throws if a worker is lost, or at the deadline.
+  void hold(Clock::time_point deadline);
+  /// At the chair. The reply says whether another round is needed.
+  FuturePtr take_vote(bool was_busy);
+
+ private:
+  bool cast_vote(bool was_busy, Clock::time_point deadline);
+  bool count_votes(bool was_busy, Clock::time_point deadline);
+  void keep_vigil();
+  void abandon(const std::string& reason);
+
+  const std::shared_ptr<const Group> group_;
+  const std::shared_ptr<Caller> caller_;
+  const Member& chair_;
+  std::once_flag vigil_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<FuturePtr> votes_;
+  bool any_busy_ = false;
+  std::exception_ptr failure_;
+};
+
+}  // namespace tensorwire_torch

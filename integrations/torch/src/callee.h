@@ -1,0 +1,59 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "link.h"
+#include "tensorwire/listener.h"
+
+namespace tensorwire_torch {
+
+/// Accepts links, and answers each request on the link that brought it.
+class Callee final : public Link::Owner, public std::enable_shared_from_this<Callee> {
+ public:
+  /// Gives the future of a reply. GPU work for the request belongs on the streams.
+  using Handler = std::function<FuturePtr(rpc::Message&, std::vector<c10::Stream>)>;
+
+  Callee(tensorwire::Listener listener, std::shared_ptr<const Group> group,
+         std::shared_ptr<Workers> workers, Handler handler)
+      : listener_(std::move(listener)),
+        group_(std::move(group)),
+        workers_(std::move(workers)),
+        handler_(std::move(handler)) {}
+
+  void start() { accept_next(); }
+  /// Stops listening, drops the requests that have not begun, and gives up its links.
+  std::vector<std::shared_ptr<Link>> close();
+  std::vector<std::shared_ptr<Link>> links();
+
+  /// PyTorch's requests that have arrived and have no reply yet.
+  [[nodiscard]] std::size_t active() const noexcept { return active_; }
+  /// Those of them whose handler has returned.
+  [[nodiscard]] std::size_t deferred() const noexcept { return deferred_; }
+
+ private:
+  [[nodiscard]] bool expects(const Header& header) const override;
+  void received(Link& link, std::shared_ptr<Parcel> parcel, std::size_t weight) override;
+  void ended(Link& link, const std::string& reason) override;
+
+  void accept_next();
+  void serve(const std::shared_ptr<Link>& link, Parcel& parcel, std::size_t count);
+  void reply(const std::shared_ptr<Link>& link, const Header& header, rpc::JitFuture& outcome);
+
+  const tensorwire::Listener listener_;
+  const std::shared_ptr<const Group> group_;
+  const std::shared_ptr<Workers> workers_;
+  const Handler handler_;
+  std::atomic<std::size_t> active_ = 0;
+  std::atomic<std::size_t> deferred_ = 0;
+  std::atomic<bool> closed_ = false;
+
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Link>> links_;
+};
+
+}  // namespace tensorwire_torch

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "parcel.h"
+#include "tensorwire/pipe.h"
+#include "workers.h"
+
+namespace tensorwire_torch {
+
+/// A pipe that carries parcels: requests from the end that connected, and replies to it.
+class Link : public std::enable_shared_from_this<Link> {
+ public:
+  /// These run as the context's callbacks, so they must not block or take the GIL.
+  class Owner {
+   public:
+    virtual ~Owner() = default;
+    /// Whether a parcel with this header belongs on the link. If not, the link ends.
+    [[nodiscard]] virtual bool expects(const Header& header) const = 0;
+    /// Is followed, sooner or later, by `link.release(weight)`.
+    virtual void received(Link& link, std::shared_ptr<Parcel> parcel, std::size_t weight) = 0;
+    /// Comes once, after the last parcel.
+    virtual void ended(Link& link, const std::string& reason) = 0;
+  };
+
+  Link(tensorwire::Pipe pipe, std::shared_ptr<Owner> owner, std::shared_ptr<const Group> group,
+       std::shared_ptr<Workers> workers)
+      : pipe_(std::move(pipe)),
+        owner_(std::move(owner)),
+        group_(std::move(group)),
+        workers_(std::move(workers)) {}
+
+  void start() { read_next(); }
+  /// `on_failure` runs as a callback, unless the parcel left or the receiver knows that it did not.
+  void write(std::shared_ptr<Parcel> parcel, std::function<void(const std::string&)> on_failure);
+  /// The link reads no more while the parcels that have not been released weigh too much.
+  void release(std::size_t weight);
+
+  [[nodiscard]] const tensorwire::Pipe& pipe() const noexcept { return pipe_; }
+
+ private:
+  void read_next();
+  void take(const tensorwire::Descriptor& descriptor);
+  void end(std::string reason);
+  void report_end_if_due();
+
+  const tensorwire::Pipe pipe_;
+  const std::shared_ptr<Owner> owner_;
+  const std::shared_ptr<const Group> group_;
+  const std::shared_ptr<Workers> workers_;
+
+  std::mutex mutex_;
+  std::size_t backlog_ = 0;
+
+  // These belong to the callbacks.
+  std::size_t reads_ = 0;
+  std::optional<std::string> end_reason_;
+};
+
+}  // namespace tensorwire_torch

@@ -1,0 +1,48 @@
+// The private half of tensorwire_torch. It shares pybind11's registry of types with PyTorch.
+
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "agent.h"
+
+namespace tensorwire_torch {
+namespace {
+
+namespace py = pybind11;
+
+void define(py::module_& module) {
+  using Unlocked = py::call_guard<py::gil_scoped_release>;
+
+  py::class_<Port>(module, "Port")
+      .def(py::init<std::string, const std::string&>(), Unlocked())
+      .def(
+          "gpu_fault", [](const Port& port) { return port.context->gpus().status().message(); },
+          Unlocked())
+      .def("addresses", [](const Port& port) { return port.listener.addresses(); })
+      .def(
+          "close", [](const Port& port) { port.context->close(); }, Unlocked());
+
+  py::class_<Member>(module, "Member")
+      .def(py::init<rpc::WorkerInfo, std::string, std::uint64_t, rpc::DeviceMap, rpc::DeviceMap>());
+
+  py::class_<Agent, rpc::RpcAgent, std::shared_ptr<Agent>>(module, "Agent")
+      .def(py::init([](const Port& port, std::vector<Member> members, std::size_t rank,
+                       std::vector<c10::Device> devices, std::size_t threads, float timeout) {
+        Group group{std::move(members), rank, std::move(devices)};
+        return std::make_shared<Agent>(port, std::move(group), threads, timeout);
+      }))
+      .def("get_worker_info", py::overload_cast<>(&rpc::RpcAgent::getWorkerInfo, py::const_))
+      .def("get_worker_info",
+           [](const Agent& agent, const std::string& name) { return agent.getWorkerInfo(name); })
+      .def("get_worker_info",
+           [](const Agent& agent, rpc::worker_id_t rank) { return agent.getWorkerInfo(rank); })
+      .def("greet", &Agent::greet, Unlocked())
+      .def("leave", &Agent::leave, Unlocked());
+}
+
+}  // namespace
+}  // namespace tensorwire_torch
+
+PYBIND11_MODULE(_core, module) {
+  tensorwire_torch::define(module);
+}

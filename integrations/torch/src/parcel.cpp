@@ -1,0 +1,151 @@
+#include "parcel.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "tensorwire/host_memory.h"
+
+namespace tensorwire_torch {
+namespace {
+
+/// The payload and the words.
+constexpr std::size_t leading_tensors = 2;
+/// From here on, PyTorch's allocator gives fresh pages, whose faults cost more than the transfer.
+constexpr std::size_t least_pooled_bytes = std::size_t{128} << 10;
+
+tensorwire::Device convert(c10::Device device) {
+  return device.is_cpu() ? tensorwire::Device{}
+                         : tensorwire::Device{tensorwire::DeviceType::cuda, device.index()};
+}
+
+void* current_stream(c10::Device device) {
+  return device.is_cpu()
+             ? nullptr
+             : c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
+}
+
+c10::Storage host_storage(std::size_t length) {
+  c10::Allocator* allocator = c10::GetCPUAllocator();
+  if (length < least_pooled_bytes) {
+    return {c10::Storage::use_byte_size_t(), length, allocator->allocate(length), allocator, true};
+  }
+  using Block = std::shared_ptr<std::byte>;
+  tensorwire::Result<Block> block = tensorwire::allocate_host_memory(length);
+  TORCH_CHECK(block.ok(), block.status().message());
+  auto* owner = new Block(std::move(*block));
+  c10::DataPtr data(
+      owner->get(), owner, [](void* held) { delete static_cast<Block*>(held); }, c10::kCPU);
+  return {c10::Storage::use_byte_size_t(), length, std::move(data), allocator, true};
+}
+
+c10::Storage gpu_storage(std::size_t length, c10::Stream stream) {
+  // The caching allocator orders the memory's earlier and later uses by this stream.
+  const c10::StreamGuard guard(stream);
+  const auto options = at::TensorOptions(at::kByte).device(stream.device());
+  return at::empty({static_cast<std::int64_t>(length)}, options).storage();
+}
+
+}  // namespace
+
+std::shared_ptr<Parcel> pack(Header header, MessagePtr message, const rpc::DeviceMap& map,
+                             const Member& to) {
+  auto parcel = std::make_shared<Parcel>();
+  parcel->header = header;
+  parcel->header.type = message->type();
+  parcel->parts = take_apart(message->tensors());
+  // PyTorch keeps the messages that it may send again.
+  if (message.use_count() == 1) {
+    parcel->payload = std::move(message->payload());
+  } else {
+    parcel->payload = message->payload();
+  }
+
+  const std::vector<std::int64_t>& words = parcel->parts.words;
+  parcel->tensors.reserve(leading_tensors + parcel->parts.storages.size());
+  parcel->tensors.push_back({.data = parcel->payload.data(), .length = parcel->payload.size()});
+  parcel->tensors.push_back({.data = words.data(), .length = words.size() * sizeof(words[0])});
+  for (const c10::Storage& storage : parcel->parts.storages) {
+    const c10::Device device = storage.device();
+    const auto mapped = map.find(device);
+    TORCH_CHECK(device.is_cpu() || mapped != map.end(), "cannot send a tensor on ", device, " to ",
+                to.info.name_, ": the ", message->isRequest() ? "request" : "response",
+                "'s device map lacks that device. Move the tensor to the cpu, or have the caller ",
+                "map the device with set_device_map");
+    parcel->tensors.push_back({
+        .data = storage.data(),
+        .length = storage.nbytes(),
+        .device = convert(device),
+        .stream = current_stream(device),
+        .target = mapped != map.end() ? std::optional(convert(mapped->second)) : std::nullopt,
+    });
+  }
+  return parcel;
+}
+
+std::optional<Header> header_of(const tensorwire::Descriptor& descriptor) {
+  Header header;
+  if (descriptor.metadata().size() < sizeof(header) ||
+      descriptor.tensors().size() < leading_tensors ||
+      descriptor.tensors()[1].length % sizeof(std::int64_t) != 0) {
+    return std::nullopt;
+  }
+  std::memcpy(&header, descriptor.metadata().data(), sizeof(header));
+  const std::uint32_t direction = header.type & ~0xffU;
+  return direction == rpc::REQUEST_TYPE || direction == rpc::RESPONSE_TYPE ? std::optional(header)
+                                                                           : std::nullopt;
+}
+
+std::vector<tensorwire::Buffer> make_room(Parcel& parcel, const tensorwire::Descriptor& descriptor,
+                                          const std::vector<c10::Device>& devices) {
+  for (const c10::Device device : devices) {
+    parcel.streams.push_back(
+        c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device));
+  }
+  const std::span<const tensorwire::TensorInfo> tensors = descriptor.tensors();
+  parcel.payload.resize(tensors[0].length);
+  parcel.parts.words.resize(tensors[1].length / sizeof(std::int64_t));
+  std::vector<tensorwire::Buffer> buffers;
+  buffers.reserve(tensors.size());
+  buffers.push_back({.data = parcel.payload.data(), .length = tensors[0].length});
+  buffers.push_back({.data = parcel.parts.words.data(), .length = tensors[1].length});
+  for (const tensorwire::TensorInfo& tensor : tensors.subspan(leading_tensors)) {
+    tensorwire::Buffer buffer{.length = tensor.length,
+                              .device = tensor.target.value_or(tensorwire::Device{})};
+    if (buffer.device == tensorwire::Device{}) {
+      parcel.parts.storages.push_back(host_storage(tensor.length));
+    } else {
+      const auto stream =
+          std::find_if(parcel.streams.begin(), parcel.streams.end(),
+                       [&](c10::Stream own) { return convert(own.device()) == buffer.device; });
+      TORCH_CHECK(stream != parcel.streams.end(), "a tensor is meant for ",
+                  to_string(buffer.device), ", which is not among the receiver's devices");
+      parcel.parts.storages.push_back(gpu_storage(tensor.length, *stream));
+      buffer.stream = stream->native_handle();
+    }
+    buffer.data = parcel.parts.storages.back().mutable_data();
+    buffers.push_back(buffer);
+  }
+  return buffers;
+}
+
+MessagePtr unpack(Parcel& parcel) {
+  if (!parcel.fault.empty()) {
+    throw std::runtime_error(parcel.fault);
+  }
+  const c10::MultiStreamGuard guard(parcel.streams);
+  return c10::make_intrusive<rpc::Message>(
+      std::move(parcel.payload), put_together(std::exchange(parcel.parts, {})),
+      static_cast<rpc::MessageType>(parcel.header.type), parcel.header.id);
+}
+
+std::string what(const std::exception& error) {
+  const auto* own = dynamic_cast<const c10::Error*>(&error);
+  return own != nullptr ? own->what_without_backtrace() : error.what();
+}
+
+}  // namespace tensorwire_torch

@@ -1,0 +1,267 @@
+#include "workers.h"
+
+#include <Python.h>
+#include <c10/util/Logging.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <system_error>
+#include <utility>
+
+namespace tensorwire_torch {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// The longest that one task holds up the others. The watch wakes this often while tasks come.
+constexpr Clock::duration longest_hold = 1ms;
+/// Tasks that take longer than this are worth a thread's wake-up each.
+constexpr Clock::duration slow_pace = 200us;
+/// One long task does not count for more than this, so the average soon forgets it.
+constexpr Clock::duration slowest_pace = 3 * slow_pace;
+
+/// Without this, Python makes and destroys a thread state each time that the thread takes the GIL.
+class PythonThread {
+ public:
+  PythonThread() : state_(PyThreadState_New(PyInterpreterState_Main())) {}
+
+  /// Not a destructor: in an interpreter that is ending, taking the GIL may unwind the thread.
+  void end() {
+    if (state_ != nullptr && Py_IsInitialized() != 0) {
+      PyEval_RestoreThread(state_);
+      PyThreadState_Clear(state_);
+      PyThreadState_DeleteCurrent();
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+}  // namespace
+
+thread_local Workers::Worker* Workers::current = nullptr;
+
+void Workers::start(Task on_alarm) {
+  const Lock lock(mutex_);
+  on_alarm_ = std::move(on_alarm);
+  watch_ = std::thread([self = shared_from_this()] { self->watch(); });
+  TORCH_CHECK(rouse(), "cannot start a thread for RPC");
+}
+
+void Workers::post(Kind kind, Task task) {
+  const Lock lock(mutex_);
+  if (finished_) {
+    return;
+  }
+  lanes_[kind].tasks.push_back(std::move(task));
+  // A holder that posts is inside a poll, which therefore ends.
+  if (!holder_looks_soon() && (!polling_ || current != holder_)) {
+    rouse();
+  }
+}
+
+void Workers::set_alarm(Clock::time_point time) {
+  const Lock lock(mutex_);
+  if (time < alarm_) {
+    alarm_ = time;
+    watch_wake_.notify_one();
+  }
+}
+
+void Workers::expect_to_block() {
+  if (current != nullptr) {
+    const Lock lock(mutex_);
+    if (current == holder_) {
+      pass_baton();
+    }
+  }
+}
+
+void Workers::stop_polling() {
+  const Lock lock(mutex_);
+  polling_ = false;
+  if (next_lane() != nullptr) {
+    rouse();
+  }
+}
+
+void Workers::finish(Clock::time_point deadline) {
+  Lock lock(mutex_);
+  const bool drained = drained_.wait_until(lock, deadline, [this] {
+    std::size_t tasks = 0;
+    for (const Lane& lane : lanes_) {
+      tasks += lane.running;
+    }
+    return tasks == (current != nullptr ? 1 : 0) && next_lane() == nullptr;
+  });
+  finished_ = true;
+  const Task on_alarm = std::exchange(on_alarm_, nullptr);
+  watch_wake_.notify_one();
+  for (Worker& worker : workers_) {
+    worker.wake.notify_one();
+  }
+  lock.unlock();
+  if (watch_.joinable()) {
+    watch_.join();
+  }
+  for (Worker& worker : workers_) {
+    if (drained && &worker != current) {
+      worker.thread.join();
+    } else {
+      worker.thread.detach();
+    }
+  }
+}
+
+std::size_t Workers::running(Kind kind) {
+  const Lock lock(mutex_);
+  return lanes_[kind].running;
+}
+
+void Workers::work(Worker& self) {
+  current = &self;
+  ::pthread_setname_np(::pthread_self(), "tensorwire-rpc");
+  PythonThread python;
+  Lock lock(mutex_);
+  while (!finished_) {
+    if (holder_ == nullptr) {
+      holder_ = &self;
+    }
+    const bool holds = polling_ && holder_ == &self;
+    if (holds) {
+      holder_sleeps_ = next_lane() == nullptr;
+      const tensorwire::Deadline until(holder_sleeps_ ? never : Clock::time_point());
+      lock.unlock();
+      static_cast<void>(context_->poll(until));
+      lock.lock();
+      holder_sleeps_ = false;
+    }
+    if (Lane* lane = holds || !holder_looks_soon() ? next_lane() : nullptr) {
+      run(lock, self, *lane);
+    } else if (!holds) {
+      self.parked = true;
+      parked_.push_back(&self);
+      self.wake.wait(lock, [&] { return !self.parked || finished_; });
+    }
+  }
+  lock.unlock();
+  python.end();
+}
+
+void Workers::run(Lock& lock, Worker& self, Lane& lane) {
+  Task task = std::move(lane.tasks.front());
+  lane.tasks.pop_front();
+  ++lane.running;
+  last_lane_ = static_cast<std::size_t>(&lane - lanes_.data());
+  const Clock::time_point start = Clock::now();
+  if (polling_ && holder_ == &self) {
+    holder_lane_ = &lane;
+    holder_began_ = start;
+    if (lane.pace > slow_pace) {
+      pass_baton();
+    } else if (std::exchange(watch_dormant_, false)) {
+      watch_wake_.notify_one();
+    }
+  } else if (next_lane() != nullptr) {
+    rouse();
+  }
+
+  lock.unlock();
+  try {
+    task();
+  } catch (const std::exception& error) {
+    LOG(ERROR) << "an RPC callback threw: " << tensorwire::escape(error.what());
+  }
+  task = nullptr;
+  lock.lock();
+
+  // Tasks that queue for the GIL are each slow, yet end in quick succession. More threads would
+  // not help those, so only the time since the last end counts.
+  const Clock::time_point end = Clock::now();
+  const Clock::duration added = end - std::max(start, std::exchange(lane.last_end, end));
+  lane.pace += (std::min(added, slowest_pace) - lane.pace) / 4;
+  --lane.running;
+  if (holder_ == &self) {
+    holder_lane_ = nullptr;
+  }
+  if (!polling_) {
+    drained_.notify_all();
+  }
+}
+
+void Workers::watch() {
+  ::pthread_setname_np(::pthread_self(), "tensorwire-watch");
+  Lock lock(mutex_);
+  while (!finished_) {
+    const Clock::time_point now = Clock::now();
+    if (alarm_ <= now) {
+      alarm_ = never;
+      lanes_[chore].tasks.push_back(on_alarm_);
+      if (!holder_looks_soon()) {
+        rouse();
+      }
+    }
+    if (holder_lane_ != nullptr && now >= holder_began_ + longest_hold) {
+      holder_lane_->pace = slowest_pace;
+      holder_began_ = now;  // If no thread can be had, this is tried again.
+      pass_baton();
+    }
+    // Later tasks begin later, so none can overstay before this.
+    const Clock::time_point look = (holder_lane_ != nullptr ? holder_began_ : now) + longest_hold;
+    watch_dormant_ = holder_lane_ == nullptr && now >= holder_began_ + longest_hold;
+    watch_wake_.wait_until(lock, watch_dormant_ ? alarm_ : std::min(alarm_, look));
+  }
+}
+
+/// The kinds take turns.
+Workers::Lane* Workers::next_lane() {
+  for (std::size_t step = 1; step <= lanes_.size(); ++step) {
+    Lane& lane = lanes_[(last_lane_ + step) % lanes_.size()];
+    if (!lane.tasks.empty() && lane.running < share_) {
+      return &lane;
+    }
+  }
+  return nullptr;
+}
+
+/// Sees that a thread with no task will look for work. Gives false if none can be started.
+bool Workers::rouse() {
+  if (finished_) {
+    return false;
+  }
+  if (!parked_.empty()) {
+    parked_.back()->parked = false;
+    parked_.back()->wake.notify_one();
+    parked_.pop_back();
+    return true;
+  }
+  // One that is neither parked, in a task nor polling is on its way already.
+  std::size_t occupied = holder_sleeps_ ? 1 : 0;
+  for (const Lane& lane : lanes_) {
+    occupied += lane.running;
+  }
+  if (workers_.size() > occupied) {
+    return true;
+  }
+  Worker& worker = workers_.emplace_back();
+  try {
+    parked_.reserve(workers_.size());
+    worker.thread = std::thread([self = shared_from_this(), &worker] { self->work(worker); });
+  } catch (const std::exception&) {
+    workers_.pop_back();
+    return false;
+  }
+  return true;
+}
+
+void Workers::pass_baton() {
+  if (rouse()) {
+    holder_ = nullptr;
+    holder_lane_ = nullptr;
+  } else if (std::exchange(watch_dormant_, false)) {
+    watch_wake_.notify_one();
+  }
+}
+
+}  // namespace tensorwire_torch

@@ -1,0 +1,27 @@
+"""A backend for torch.distributed.rpc, on Tensorwire.
+
+rpc.init_rpc(name, rank=rank, world_size=n, backend=tensorwire_torch.BACKEND)
+"""
+
+from typing import Any
+
+from . import _build
+
+# Under another PyTorch, loading the module could fail obscurely, or crash.
+_build.check()
+
+from . import _backend  # noqa: E402
+from ._options import BackendOptions  # noqa: E402
+
+__all__ = ["BACKEND", "BackendOptions"]
+
+BACKEND: Any
+
+_backend.register()
+
+
+def __getattr__(name: str) -> Any:
+    # PyTorch makes a new enum whenever a backend is registered, and refuses the old one's members.
+    if name == "BACKEND":
+        return _backend.member()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,137 @@
+"""Registers the backend with PyTorch, and makes its agent."""
+
+import atexit
+import secrets
+from contextlib import ExitStack
+from dataclasses import asdict, fields
+from typing import Any
+
+import torch
+from torch import distributed
+from torch.distributed import rpc
+
+from . import _core
+from ._address import default_address, network_identity
+from ._devices import Seat, devices_of, faults, reply_map, request_map
+from ._meeting import Meeting
+from ._options import BackendOptions
+
+NAME = "TENSORWIRE"
+
+
+def register() -> None:
+    registry = rpc.backend_registry
+    earlier = list(registry.BackendType)
+    registry.register_backend(NAME, make_options, make_agent)
+    # That made a new enum. The old one's name and members must go on working.
+    rpc.BackendType = registry.BackendType
+    for backend in earlier:
+        backend.__class__ = registry.BackendType
+    atexit.register(leave)
+
+
+def member() -> Any:
+    return rpc.backend_registry.BackendType[NAME]
+
+
+def leave() -> None:
+    """Stops an agent that was not shut down, while its threads can still use Python."""
+    if rpc.api._is_current_rpc_agent_set():
+        agent = rpc.api._get_current_rpc_agent()
+        if isinstance(agent, _core.Agent):
+            rpc.api._destroy_rref_context(True)
+            agent.leave()
+
+
+def make_options(rpc_timeout: float, init_method: str, **options: Any) -> BackendOptions:
+    return BackendOptions(rpc_timeout=rpc_timeout, init_method=init_method, **options)
+
+
+def introduce(name: str, rank: int, options: Any) -> dict[str, object]:
+    if not isinstance(options, rpc.TensorPipeRpcBackendOptions):
+        raise TypeError(
+            "`rpc_backend_options` must be a `tensorwire_torch.BackendOptions` or a "
+            f"`TensorPipeRpcBackendOptions`, not a `{type(options).__name__}`"
+        )
+    if options.num_worker_threads < 1:
+        raise ValueError(f"num_worker_threads must be positive, not {options.num_worker_threads}")
+    rpc.WorkerInfo(name, rank)  # Checks both.
+    maps = {
+        callee: {str(source): str(target) for source, target in pairs.items()}
+        for callee, pairs in options.device_maps.items()
+    }
+    seat = Seat(name, torch.cuda.device_count(), list(map(str, options.devices)), maps)
+    return asdict(seat) | {"network": network_identity(), "token": secrets.randbits(64)}
+
+
+def check(seats: list[Seat]) -> None:
+    """Every worker finds the same."""
+    ranks: dict[str, int] = {}
+    for rank, seat in enumerate(seats):
+        if (first := ranks.setdefault(seat.name, rank)) != rank:
+            raise RuntimeError(f"the name {seat.name!r} is not unique: ranks {first} and {rank}")
+    if found := list(faults(seats)):
+        raise ValueError("; ".join(found))
+
+
+def make_agent(
+    store: distributed.Store, name: str, rank: int, world_size: int | None, rpc_backend_options: Any
+) -> _core.Agent:
+    if not world_size:
+        raise ValueError("this backend has no dynamic groups: give init_rpc a world_size")
+    if not 0 <= rank < world_size:
+        raise ValueError(f"give init_rpc a rank from 0 to {world_size - 1}, not {rank}")
+    options = rpc_backend_options
+    meeting = Meeting(store, name, int(rank), int(world_size))
+    cards = meeting.gather(lambda: introduce(name, rank, options))
+    seats = [Seat(*(card[field.name] for field in fields(Seat))) for card in cards]
+    own = seats[rank]
+    try:
+        check(seats)
+    except (RuntimeError, ValueError):
+        meeting.adjourn()
+        raise
+    devices = devices_of(own, seats)
+
+    with ExitStack() as undo:
+        port: _core.Port
+        agent: _core.Agent
+
+        def listen() -> str:
+            nonlocal port
+            one_network = len({card["network"] for card in cards}) == 1
+            port = _core.Port(name, getattr(options, "listen", "") or default_address(one_network))
+            undo.callback(port.close)
+            if devices:
+                # A tensor may arrive before the program has used a GPU.
+                torch.cuda.init()
+                if fault := port.gpu_fault():
+                    raise RuntimeError(f"Tensorwire cannot use {devices[0]}: {fault}")
+            return ",".join(port.addresses())
+
+        addresses = meeting.gather(listen)
+
+        def start() -> None:
+            nonlocal agent
+            members = [
+                _core.Member(
+                    rpc.WorkerInfo(seat.name, index),
+                    addresses[index],
+                    cards[index]["token"],
+                    request_map(own, seat),
+                    reply_map(seat, own),
+                )
+                for index, seat in enumerate(seats)
+            ]
+            threads, timeout = options.num_worker_threads, options.rpc_timeout
+            agent = _core.Agent(port, members, rank, devices, threads, timeout)
+            rpc.api._init_rpc_states(agent)
+            undo.callback(rpc.api._reset_current_rpc_agent)
+            undo.callback(agent.shutdown)
+            # A ring of calls shows a wrong secret or address now, and not at some later call.
+            agent.greet((rank + 1) % len(seats))
+
+        meeting.gather(start)
+        meeting.adjourn()
+        undo.pop_all()
+        return agent
