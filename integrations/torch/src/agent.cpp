@@ -26,19 +26,20 @@ std::chrono::milliseconds to_timeout(float seconds) {
 
 Callee::Handler make_handler(std::shared_ptr<Ballot> ballot) {
   return [ballot = std::move(ballot), pytorch = std::make_shared<rpc::RequestCallbackImpl>()](
-             rpc::Message& request, std::vector<c10::Stream> streams) -> FuturePtr {
+             rpc::Message& request, std::vector<c10::Stream> streams, Callee::Answer answer) {
     if (!control::includes(request.type())) {
-      return (*pytorch)(request, std::move(streams));
+      answer((*pytorch)(request, std::move(streams)));
+      return;
     }
+    TORCH_CHECK(request.type() <= control::vigil, "unknown request type ", +request.type());
+    const auto reply = c10::make_intrusive<rpc::JitFuture>(at::AnyClassType::get());
+    // First, since the chair closes its links as soon as it has ended the votes' futures.
+    answer(reply);
     if (request.type() == control::vote) {
-      return ballot->take_vote(control::flag_of(request));
-    }
-    auto reply = c10::make_intrusive<rpc::JitFuture>(at::AnyClassType::get());
-    if (request.type() != control::vigil) {
-      TORCH_CHECK(request.type() == control::greeting, "unknown request type ", +request.type());
+      ballot->take_vote(control::flag_of(request), reply);
+    } else if (request.type() == control::greeting) {
       reply->markCompleted(control::message(control::answer));
     }
-    return reply;
   };
 }
 

@@ -30,8 +30,7 @@ void Ballot::hold(Clock::time_point deadline) {
   }
 }
 
-FuturePtr Ballot::take_vote(bool was_busy) {
-  auto verdict = c10::make_intrusive<rpc::JitFuture>(at::AnyClassType::get());
+void Ballot::take_vote(bool was_busy, const FuturePtr& verdict) {
   const std::lock_guard lock(mutex_);
   if (failure_ != nullptr) {
     verdict->setError(failure_);
@@ -40,7 +39,6 @@ FuturePtr Ballot::take_vote(bool was_busy) {
     any_busy_ = any_busy_ || was_busy;
     changed_.notify_all();
   }
-  return verdict;
 }
 
 bool Ballot::cast_vote(bool was_busy, Clock::time_point deadline) {

@@ -22,8 +22,8 @@ class Ballot : public std::enable_shared_from_this<Ballot> {
 
   /// Throws if a worker is lost, or at the deadline.
   void hold(Clock::time_point deadline);
-  /// At the chair. The reply says whether another round is needed.
-  FuturePtr take_vote(bool was_busy);
+  /// At the chair. The verdict is a reply that says whether another round is needed.
+  void take_vote(bool was_busy, const FuturePtr& verdict);
 
  private:
   bool cast_vote(bool was_busy, Clock::time_point deadline);

@@ -64,24 +64,25 @@ void Callee::ended(Link& link, const std::string& /*reason*/) {
 }
 
 void Callee::serve(const std::shared_ptr<Link>& link, Parcel& parcel, std::size_t count) {
-  MessagePtr request;  // Freed after the reply has left.
-  FuturePtr outcome;
+  bool answered = false;
+  const auto answer = [&](const FuturePtr& outcome) {
+    answered = true;
+    deferred_ += count;
+    // A future's callback runs on streams that wait for its value.
+    outcome->addCallback(
+        [self = shared_from_this(), link, header = parcel.header, count](rpc::JitFuture& ended) {
+          self->deferred_ -= count;
+          self->active_ -= count;
+          self->reply(link, header, ended);
+        });
+  };
   try {
-    request = unpack(parcel);
-    outcome = handler_(*request, std::move(parcel.streams));
+    const MessagePtr request = unpack(parcel);
+    handler_(*request, std::move(parcel.streams), answer);
   } catch (const std::exception& error) {
-    active_ -= count;
+    active_ -= answered ? 0 : count;
     write_error(*link, parcel.header, what(error), group_->members[parcel.header.caller]);
-    return;
   }
-  deferred_ += count;
-  // A future's callback runs on streams that wait for its value.
-  outcome->addCallback(
-      [self = shared_from_this(), link, header = parcel.header, count](rpc::JitFuture& ended) {
-        self->deferred_ -= count;
-        self->active_ -= count;
-        self->reply(link, header, ended);
-      });
 }
 
 void Callee::reply(const std::shared_ptr<Link>& link, const Header& header,

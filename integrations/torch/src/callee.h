@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <atomic>
 #include <functional>
 #include <memory>
@@ -15,8 +17,10 @@ namespace tensorwire_torch {
 /// Accepts links, and answers each request on the link that brought it.
 class Callee final : public Link::Owner, public std::enable_shared_from_this<Callee> {
  public:
-  /// Gives the future of a reply. GPU work for the request belongs on the streams.
-  using Handler = std::function<FuturePtr(rpc::Message&, std::vector<c10::Stream>)>;
+  /// Once it has this future, ending the future writes the reply.
+  using Answer = c10::function_ref<void(const FuturePtr&)>;
+  /// Answers once, or throws. GPU work for the request belongs on the streams.
+  using Handler = std::function<void(rpc::Message&, std::vector<c10::Stream>, Answer)>;
 
   Callee(tensorwire::Listener listener, std::shared_ptr<const Group> group,
          std::shared_ptr<Workers> workers, Handler handler)

@@ -179,8 +179,7 @@ void Workers::run(Lock& lock, Worker& self, Lane& lane) {
   // Tasks that queue for the GIL are each slow, yet end in quick succession. More threads would
   // not help those, so only the time since the last end counts.
   const Clock::time_point end = Clock::now();
-  const Clock::duration added = end - std::max(start, std::exchange(lane.last_end, end));
-  lane.pace += (std::min(added, slowest_pace) - lane.pace) / 4;
+  lane.note(std::min(end - std::max(start, std::exchange(lane.last_end, end)), slowest_pace));
   --lane.running;
   if (holder_ == &self) {
     holder_lane_ = nullptr;
@@ -191,7 +190,7 @@ void Workers::run(Lock& lock, Worker& self, Lane& lane) {
 }
 
 void Workers::watch() {
-  ::pthread_setname_np(::pthread_self(), "tensorwire-watch");
+  ::pthread_setname_np(::pthread_self(), "tensorwire-wait");
   Lock lock(mutex_);
   while (!finished_) {
     const Clock::time_point now = Clock::now();
@@ -203,7 +202,7 @@ void Workers::watch() {
       }
     }
     if (holder_lane_ != nullptr && now >= holder_began_ + longest_hold) {
-      holder_lane_->pace = slowest_pace;
+      holder_lane_->note(slowest_pace);
       holder_began_ = now;  // If no thread can be had, this is tried again.
       pass_baton();
     }

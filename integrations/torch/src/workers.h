@@ -67,6 +67,8 @@ class Workers : public std::enable_shared_from_this<Workers> {
     /// A moving average of the time that each task adds.
     Clock::duration pace{};
     Clock::time_point last_end{};
+
+    void note(Clock::duration added) { pace += (added - pace) / 4; }
   };
 
   void work(Worker& self);

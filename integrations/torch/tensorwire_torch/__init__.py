@@ -11,9 +11,10 @@ from . import _build
 _build.check()
 
 from . import _backend  # noqa: E402
+from ._backend import metrics  # noqa: E402
 from ._options import BackendOptions  # noqa: E402
 
-__all__ = ["BACKEND", "BackendOptions"]
+__all__ = ["BACKEND", "BackendOptions", "metrics"]
 
 BACKEND: Any
 

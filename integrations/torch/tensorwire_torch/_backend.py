@@ -34,6 +34,11 @@ def member() -> Any:
     return rpc.backend_registry.BackendType[NAME]
 
 
+def metrics() -> dict[str, str]:
+    """The current agent's counts of calls and threads, and its paths and bytes to each worker."""
+    return dict(rpc.api._get_current_rpc_agent().get_metrics())
+
+
 def leave() -> None:
     """Stops an agent that was not shut down, while its threads can still use Python."""
     if rpc.api._is_current_rpc_agent_set():

@@ -1,0 +1,5 @@
+"""Tests of the installed tensorwire_torch. `./dev test torch` runs them."""
+
+import pytest
+
+pytest.register_assert_rewrite("workers")
