@@ -95,7 +95,7 @@ endif
 if get_option('python') != 'disabled'
   subdir('python')
 endif
-if get_option('torch')
+if get_option('torch-python') != ''
   subdir('integrations/torch')
 endif
 subdir('examples')

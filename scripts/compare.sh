@@ -28,18 +28,22 @@ prepare_python_contestants() {
   local python=$python_environment/bin/python extras=$build_root/$pyzmq
   build_python
   if need_torch; then
-    python=$torch_prefix/bin/python
+    python=$torch_python
     compare_command+=(--gloo)
   else
     say "leaving out gloo: install micromamba, or set DEV_TORCH_PREFIX"
   fi
-  # In a folder of its own, since DEV_TORCH_PREFIX is not ours to change.
-  if [[ ! -d $extras/zmq ]]; then
-    say "installing with pip, into $extras: $pyzmq"
-    "$python_environment/bin/pip" install --quiet --disable-pip-version-check \
-      --target "$extras" "$pyzmq"
-  fi
+  [[ -d $extras/zmq ]] || install_beside "$python" "$extras" "$pyzmq"
   compare_command+=(--python "$python" --python-path "$python_package:$extras")
+}
+
+prepare_rpc_contestants() {
+  if need_torch; then
+    build_torch_backend
+    compare_command+=(--torch "$torch_python" --torch-path "$torch_backend")
+  else
+    say "leaving out the rpc- rows: install micromamba, or set DEV_TORCH_PREFIX"
+  fi
 }
 
 # prepare_comparison [ARGS]: builds and installs the contestants, and completes compare_command.
@@ -55,6 +59,9 @@ prepare_comparison() {
   fi
   if [[ $rows == *python-* ]]; then
     prepare_python_contestants
+  fi
+  if grep -q ^rpc- <<<"$rows"; then
+    prepare_rpc_contestants
   fi
   # Without root, a user namespace may give the right to make a network namespace.
   for flags in -n -rn; do

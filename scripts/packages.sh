@@ -77,16 +77,17 @@ need() {
     apt-get install -qq --no-install-recommends -o DPkg::Lock::Timeout=120 "${missing[@]}"
 }
 
-# need_environment FOLDER REQUIREMENT...: a virtual environment that holds exactly these.
+# need_environment FOLDER REQUIREMENT...: a virtual environment that holds exactly these. It is made
+# by $interpreter, or else by python3.
 need_environment() {
-  local folder=$1
+  local folder=$1 stamp="${interpreter:-} ${*:2}"
   shift
-  [[ $(cat "$folder/requirements" 2>/dev/null) != "$*" ]] || return 0
-  need python3 python3-venv
+  [[ $(cat "$folder/requirements" 2>/dev/null) != "$stamp" ]] || return 0
+  [[ -n ${interpreter:-} ]] || need python3 python3-venv
   say "installing with pip, into $folder: $*"
-  python3 -m venv --clear "$folder"
+  "${interpreter:-python3}" -m venv --clear "$folder"
   "$folder/bin/pip" install --quiet --disable-pip-version-check "$@"
-  echo "$*" >"$folder/requirements"
+  echo "$stamp" >"$folder/requirements"
 }
 
 need_python_tools() {

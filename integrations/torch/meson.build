@@ -1,5 +1,5 @@
-torch_python = import('python').find_installation(get_option('python-program'), pure: false)
-torch_flags = run_command(torch_python, files('locate.py'), check: true).stdout().strip().split('\n\n')
+torch_python = import('python').find_installation(get_option('torch-python'), pure: false)
+torch_flags = run_command(torch_python, files('flags.py'), check: true).stdout().strip().split('\n\n')
 
 torch_python.extension_module(
   '_core',

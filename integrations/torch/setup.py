@@ -20,8 +20,7 @@ except ImportError:
 
 ROOT = Path(__file__).resolve().parents[2]
 OPTIONS = (
-    "torch=true",
-    f"python-program={sys.executable}",
+    f"torch-python={sys.executable}",
     "default_library=static",
     "command=disabled",
     "examples=disabled",

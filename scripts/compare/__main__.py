@@ -1,6 +1,7 @@
 """Measures Tensorwire beside UCX, TensorPipe and the host's bare limits, in interleaved rounds.
 
-The python- rows put its Python package beside gloo, pyzmq and multiprocessing.Pipe.
+The python- rows put its Python package beside gloo, pyzmq and multiprocessing.Pipe, and the
+rpc- rows its backend for torch.distributed.rpc beside the stock one.
 The status is 1 if a contestant failed. A missed target does not change it.
 """
 
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from .charts import charts
 from .checkpoint import with_file
-from .contestants import Interpreter, find_contestants, python_contestants
+from .contestants import Interpreter, find_contestants, python_contestants, rpc_contestants
 from .measure import Options, measure, say
 from .results import Results
 from .rows import CHECKPOINT_ROW, ROWS
@@ -41,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--cold",
         action="store_true",
-        help="rotate through more memory than the caches hold; leaves out the python- rows",
+        help="rotate through more memory than the caches hold; leaves out python- and rpc- rows",
     )
     add(
         "--checkpoint",
@@ -59,6 +60,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--python", type=Path, help=argparse.SUPPRESS)
     add("--python-path", default="", help=argparse.SUPPRESS)
     add("--gloo", action="store_true", help=argparse.SUPPRESS)
+    add("--torch", type=Path, help=argparse.SUPPRESS)
+    add("--torch-path", default="", help=argparse.SUPPRESS)
     add("--isolated", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not 0 < arguments.seconds <= 3600:
@@ -104,11 +107,13 @@ def main() -> int:
     else:
         found = []
         # Finding UCX takes time.
-        if any(row.transport != "python" for row in rows):
+        if any(row.transport in ("shm", "tcp") for row in rows):
             found += find_contestants(arguments.programs, arguments.ucx_prefix, arguments.isolated)
         if arguments.python:
             python = Interpreter(arguments.python, arguments.python_path, arguments.gloo)
             found += python_contestants(arguments.programs, python, checkpoint)
+        if arguments.torch:
+            found += rpc_contestants(arguments.torch, arguments.torch_path)
         chosen = [
             one
             for one in found

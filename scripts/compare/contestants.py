@@ -20,6 +20,9 @@ from .rows import (
     OURS_POLL,
     PYZMQ,
     RAW_TCP,
+    STOCK,
+    STOCK_THP,
+    STOCK_UV,
     TENSORPIPE,
     UNIX_SOCKET,
     Row,
@@ -74,6 +77,15 @@ PYTHON = (
     ("pyzmq allocating", (BEST_RIVAL, PYZMQ), "pyzmq", "allocating"),
     ("multiprocessing into", (BEST_RIVAL, MULTIPROCESSING), "multiprocessing", "into"),
     ("multiprocessing allocating", (BEST_RIVAL, MULTIPROCESSING), "multiprocessing", "allocating"),
+)
+
+RPC_DRIVER = PYTHON_DRIVER.with_name("rpc_driver.py")
+# Name, group, backend and THP_MEM_ALLOC_ENABLE, which puts PyTorch's large tensors on huge pages.
+RPC = (
+    ("Tensorwire backend", OURS, "tensorwire", "0"),
+    ("PyTorch default", STOCK, "tensorpipe", "0"),
+    ("PyTorch THP", STOCK_THP, "tensorpipe", "1"),
+    ("PyTorch uv", STOCK_UV, "tensorpipe-uv", "0"),
 )
 
 TCP = {"UCX_TLS": "tcp,self"}
@@ -148,6 +160,14 @@ def python_contestants(
         yield Contestant(name, "python", groups, Program(command, settings, has_cold=False))
     native = Program((f"{programs}/compare-tensorwire", "default"), has_cold=False)
     yield Contestant("Tensorwire C++", "python", (OURS_CPP,), native)
+
+
+def rpc_contestants(python: Path, path: str) -> Iterator[Contestant]:
+    settings = {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"}
+    for name, group, backend, huge in RPC:
+        command = (str(python), "-B", str(RPC_DRIVER), backend)
+        program = Program(command, settings | {"THP_MEM_ALLOC_ENABLE": huge}, has_cold=False)
+        yield Contestant(name, "rpc", (group,), program)
 
 
 def find_contestants(programs: Path, prefixes: Sequence[Path], isolated: bool) -> list[Contestant]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from .metrics import BANDWIDTH, CPU, LATENCY, MEMORY, RATE, SENDER_CPU, Metric
+from .metrics import BANDWIDTH, CALLS, CPU, LATENCY, MEMORY, RATE, ROUND_TRIP, SENDER_CPU, Metric
 
 KIB = 2**10
 MIB = 2**20
@@ -23,6 +23,10 @@ BEST_RIVAL = "best rival"
 GLOO = "gloo"
 PYZMQ = "pyzmq"
 MULTIPROCESSING = "multiprocessing"
+# In the RPC rows, OURS is the backend, and these are PyTorch's own with different settings.
+STOCK = "TensorPipe backend"
+STOCK_THP = "TensorPipe backend, THP"
+STOCK_UV = "TensorPipe backend, uv"
 
 LIBRARIES = (OURS, BEST_UCX, DEFAULT_UCX, TENSORPIPE)
 
@@ -317,4 +321,35 @@ def python_rows() -> list[Row]:
     ]
 
 
-ROWS = (*shm_rows(), *tcp_rows(), *python_rows())
+def rpc_rows() -> list[Row]:
+    groups = (OURS, STOCK, STOCK_THP, STOCK_UV)
+    echoes = (
+        (4, (Target(0.5, STOCK),)),
+        (MIB, (Target(1 / 1.5, STOCK),)),
+        (128 * MIB, (Target(1 / 3, STOCK), Target(1, STOCK_THP))),
+    )
+    return [
+        *(
+            Row(
+                f"rpc-echo-{size_name(size).replace(' ', '')}",
+                f"RPC round trip, {size_name(size)} each way",
+                single("latency", size),
+                (ROUND_TRIP,),
+                groups,
+                targets,
+            )
+            for size, targets in echoes
+        ),
+        Row(
+            "rpc-async",
+            "Asynchronous RPCs of 4 B",
+            single("stream", 4),
+            (CALLS,),
+            groups,
+            (Target(3, STOCK),),
+        ),
+        Row("rpc-idle", "An idle RPC worker", single("idle", 4), (CPU,), groups, (Target(1),)),
+    ]
+
+
+ROWS = (*shm_rows(), *tcp_rows(), *python_rows(), *rpc_rows())

@@ -14,7 +14,7 @@ from compare.rows import ROWS
 # Every contestant but two bare ones enters one of these.
 FOR_EVERYONE = ("shm-(lat-8B|work-rpc)", "tcp-(lat-8B|work-rpc|(get|put)-64KiB)")
 # Every kind of row, at its small sizes, and one contestant of each group.
-KINDS = "^(?!python).*(lat-8B|rate|64KiB|-1MiB|x4KiB|shm-put|shm-work-(fan|ping)|core|idle)"
+KINDS = "^(?!python|rpc).*(lat-8B|rate|64KiB|-1MiB|x4KiB|shm-put|shm-work-(fan|ping)|core|idle)"
 ONE_OF_EACH = r"UCX \S+ (default|tcp)$|basic|bare"
 
 
@@ -138,6 +138,15 @@ def test_every_python_contestant_bounces_an_array_and_sends_a_checkpoint(tmp_pat
     assert len(results["verdicts"]) == 3
     assert "Checkpoint: small.safetensors" in (tmp_path / "results.md").read_text()
     assert "pyzmq" in ElementTree.parse(tmp_path / "python.svg").getroot().itertext()
+
+
+def test_both_rpc_backends_give_figures(tmp_path):
+    if "--torch" not in os.environ["COMPARE_COMMAND"].splitlines():
+        pytest.skip("PyTorch is not installed")
+    chosen = ["--rows", "^rpc-(echo-4B|async|idle)", "--peers", "PyTorch default"]
+    results = measure(tmp_path, "--rounds", 1, *chosen)
+    assert [one["row"] for one in results["verdicts"]] == ["rpc-echo-4B", "rpc-async", "rpc-idle"]
+    assert all(one["value"] > 0 for one in results["verdicts"])
 
 
 @pytest.mark.parametrize(

@@ -105,3 +105,14 @@ def test_a_graceful_shutdown_waits_for_calls_that_calls_have_made(worker):
         relay(3000)
     rpc.shutdown()
     assert finished.is_set() == (worker.rank == 1)
+
+
+@on_workers(2)
+def test_a_thread_can_be_profiled_again_and_again(worker):
+    worker.init(num_worker_threads=1)
+    for _ in range(20 if worker.rank == 0 else 0):
+        with torch.autograd.profiler_legacy.profile() as profile:
+            rpc.rpc_sync("worker1", torch.neg, args=(torch.ones(1),))
+        (remote,) = (event for event in profile.function_events if event.node_id == 1)
+        assert remote.name.endswith("aten::neg")
+    rpc.shutdown()

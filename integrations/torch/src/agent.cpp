@@ -1,5 +1,6 @@
 #include "agent.h"
 
+#include <ATen/ThreadLocalState.h>
 #include <torch/csrc/distributed/rpc/request_callback_impl.h>
 
 #include <algorithm>
@@ -28,6 +29,11 @@ Callee::Handler make_handler(std::shared_ptr<Ballot> ballot) {
   return [ballot = std::move(ballot), pytorch = std::make_shared<rpc::RequestCallbackImpl>()](
              rpc::Message& request, std::vector<c10::Stream> streams, Callee::Answer answer) {
     if (!control::includes(request.type())) {
+      // PyTorch leaves a profiled request's hooks on the thread, where they spoil later profiles.
+      std::optional<at::ThreadLocalStateGuard> restore;
+      if (request.type() == rpc::RUN_WITH_PROFILING_REQ) {
+        restore.emplace(at::ThreadLocalState());
+      }
       answer((*pytorch)(request, std::move(streams)));
       return;
     }

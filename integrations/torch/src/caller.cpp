@@ -65,9 +65,9 @@ void Caller::expire() {
   while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
     Call call = *withdraw(deadlines_.begin()->second);
     // Programs, and PyTorch itself, look for the start of this sentence.
-    const std::string text = c10::str("RPC ran for more than set timeout (", call.timeout.count(),
-                                      " ms): ", group_->members[call.callee].info.name_,
-                                      " has not replied");
+    const std::string text =
+        c10::str("RPC ran for more than set timeout (", call.timeout.count(),
+                 " ms): ", group_->members[call.callee].info.name_, " has not replied");
     post_error(std::move(call), rpc::makeRPCError(text, rpc::RPCErrorType::TIMEOUT));
   }
   if (!deadlines_.empty()) {
@@ -113,9 +113,7 @@ std::optional<std::uint64_t> Caller::await_rest(Clock::time_point deadline) {
              : std::nullopt;
 }
 
-bool Caller::expects(const Header& header) const {
-  return (header.type & rpc::RESPONSE_TYPE) != 0;
-}
+bool Caller::expects(const Header& header) const { return (header.type & rpc::RESPONSE_TYPE) != 0; }
 
 void Caller::received(Link& link, std::shared_ptr<Parcel> parcel, std::size_t weight) {
   // There are no more replies than this worker asked for.

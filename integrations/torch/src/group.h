@@ -43,9 +43,7 @@ inline constexpr auto vote = static_cast<rpc::MessageType>(0xf1 | rpc::REQUEST_T
 inline constexpr auto vigil = static_cast<rpc::MessageType>(0xf2 | rpc::REQUEST_TYPE);
 inline constexpr auto answer = static_cast<rpc::MessageType>(0xf3 | rpc::RESPONSE_TYPE);
 
-inline bool includes(rpc::MessageType type) {
-  return (type & 0xf0) == 0xf0;
-}
+inline bool includes(rpc::MessageType type) { return (type & 0xf0) == 0xf0; }
 
 inline MessagePtr message(rpc::MessageType type, bool flag = false) {
   return c10::make_intrusive<rpc::Message>(std::vector<char>{static_cast<char>(flag)},

@@ -82,7 +82,8 @@ void Link::take(const tensorwire::Descriptor& descriptor) {
   auto deliver = [self = shared_from_this(), parcel, weight](tensorwire::Status status) mutable {
     if (!status && parcel->fault.empty()) {
       parcel->fault = status.message();
-      // A read that was refused has not answered its descriptor. After any other, this does nothing.
+      // A read that was refused has not answered its descriptor. After any other, this does
+      // nothing.
       static_cast<void>(self->pipe_.discard());
     }
     self->owner_->received(*self, std::move(parcel), weight);

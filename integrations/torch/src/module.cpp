@@ -43,6 +43,4 @@ void define(py::module_& module) {
 }  // namespace
 }  // namespace tensorwire_torch
 
-PYBIND11_MODULE(_core, module) {
-  tensorwire_torch::define(module);
-}
+PYBIND11_MODULE(_core, module) { tensorwire_torch::define(module); }

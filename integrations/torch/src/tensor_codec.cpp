@@ -136,9 +136,8 @@ class Reader {
         const at::IntArrayRef sizes = list();
         const at::Tensor indices = view();
         const at::Tensor values = view();
-        return at::_sparse_coo_tensor_unsafe(indices, values, sizes,
-                                             values.options().layout(at::kSparse),
-                                             (flags & coalesced) != 0);
+        return at::_sparse_coo_tensor_unsafe(
+            indices, values, sizes, values.options().layout(at::kSparse), (flags & coalesced) != 0);
       }
       case compressed: {
         const auto layout = enumerator(at::Layout::NumOptions);

@@ -46,7 +46,8 @@ class Workers : public std::enable_shared_from_this<Workers> {
 
   /// Comes before the context is closed. From now on, each task is given a thread at once.
   void stop_polling();
-  /// Waits for every task but the caller's, and ends the threads. Past the deadline, it leaves them.
+  /// Waits for every task but the caller's, and ends the threads. Past the deadline, it leaves
+  /// them.
   void finish(Clock::time_point deadline);
 
   [[nodiscard]] std::size_t share() const noexcept { return share_; }
