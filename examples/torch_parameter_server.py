@@ -1,8 +1,8 @@
 """Trains a classifier on one parameter server, with every other process as a trainer.
 
     torchrun --standalone --nproc-per-node 4 torch_parameter_server.py
-    torchrun --nnodes 2 --node-rank N --master-addr node1 --nproc-per-node 2 torch_parameter_server.py
 
+On two hosts, replace --standalone with `--nnodes 2 --node-rank N --master-addr HOST`.
 With three trainers, the loss on held-out points falls from about 1.1 to under 0.2.
 """
 

@@ -120,6 +120,8 @@ def charts(results: Results) -> dict[str, str]:
             sweeps.setdefault(row.id.rpartition("-")[0], []).append(row)
         elif row.transport == "python":
             blocks.setdefault(("python", "From Python"), []).append(row)
+        elif row.transport == "rpc":
+            blocks.setdefault(("rpc", "PyTorch RPC"), []).append(row)
         elif row.case.one_sided:
             blocks.setdefault(("one-sided", "Get and put"), []).append(row)
         elif "-work-" in row.id:

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import tensorwire_torch
 import torch
-from tensorwire_torch._devices import Seat, devices_of, faults, reply_map
 from tensorwire_torch import metrics
+from tensorwire_torch._devices import Seat, devices_of, faults, reply_map
 from torch.distributed import rpc
 from workers import PATIENCE, echo, on_workers
 
