@@ -13,6 +13,7 @@
 namespace tensorwire {
 
 /// When to give up: never (the default), at a point in time, or after a duration from now.
+/// A duration counts from when the `Deadline` is made, so one that is reused does not start again.
 class Deadline {
  public:
   using Clock = std::chrono::steady_clock;
@@ -48,7 +49,8 @@ struct CallOptions {
 };
 
 /// A move-only function that takes one `Argument`. A callable of up to `inline_size` bytes is
-/// stored without an allocation. An empty callback (`nullptr`) ignores the outcome.
+/// stored without an allocation. An empty callback (`nullptr`) ignores the outcome. Unlike it,
+/// a null function pointer or an empty `std::function` is called.
 template <typename Argument>
 class Callback {
  public:

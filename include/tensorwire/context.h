@@ -38,8 +38,8 @@ struct ContextOptions {
   std::string name{};
   Mode mode = Mode::thread;
   /// The only transports to use, such as "shm,tcp"; or "auto". `TENSORWIRE_TRANSPORTS`.
-  /// A list without "shm" also rules out the same-host channels, and one without "verbs" the
-  /// `verbs` channel, unless `channels` names them.
+  /// A list without "shm" also rules out the same-host channels, one without "tcp" `lanes`, and
+  /// one without "verbs" the RDMA channels, unless `channels` names them.
   std::string transports{};
   /// The only channels to use, such as "inline,stream"; or "auto". `TENSORWIRE_CHANNELS`.
   std::string channels{};
@@ -63,7 +63,7 @@ struct ContextOptions {
 /// thread-safe, and its callbacks never overlap. Handles may outlive it, and are then closed.
 class TENSORWIRE_API Context {
  public:
-  /// A bad option does not throw: `status()` reports it, and so does every other call.
+  /// A bad option does not throw: `status()` reports it, and so does every call that can fail.
   explicit Context(ContextOptions options = {});
   Context(Context&& other) noexcept;
   Context& operator=(Context&& other) noexcept;
@@ -84,18 +84,18 @@ class TENSORWIRE_API Context {
   /// "HOST:PORT" of one listener may be joined by commas, and are tried in turn.
   [[nodiscard]] Pipe connect(std::string_view address, const CallOptions& options = {});
 
-  /// Allocates zeroed, page-aligned memory that a peer on this host can map. Once sent a tensor
-  /// from it, such a peer is able to read the whole region, but never to write to it.
-  /// On a GPU, it can write to it too.
+  /// Allocates zeroed, page-aligned memory that a peer on this host can map. A peer that has been
+  /// sent a tensor from it, on this host or by RDMA, can read the whole region. A peer on this host
+  /// can also write to a region that is on a GPU.
   Result<Region> allocate(std::size_t size, const RegionOptions& options = {});
 
   /// Makes a region of the caller's memory, which must stay mapped until the region ends.
-  /// Regions may not overlap.
+  /// Regions may not overlap. A peer that has been sent a tensor from it by RDMA can read it all.
   Result<Region> register_memory(void* data, std::size_t size, const RegionOptions& options = {});
 
   /// In poll mode, drives the loop until a callback has run or the deadline has passed, and gives
-  /// the number of callbacks run. By default it does not wait. An error in thread mode, and inside
-  /// a callback.
+  /// the number of callbacks run. By default it does not wait; `Deadline{}` waits for ever. An
+  /// error in thread mode, and inside a callback.
   Result<std::size_t> poll(Deadline deadline = std::chrono::seconds(0));
 
   /// Every transport and channel of this build: available here, or why not.

@@ -2,10 +2,10 @@
 
 #include <cstddef>
 
-/// What one message may hold. A write past a limit fails at once with `resource_exhausted`.
-/// A tensor's length is limited by memory alone.
 namespace tensorwire::limits {
 
+/// What one message may hold. A write past one of these five fails at once with
+/// `resource_exhausted`. A tensor's length is limited by memory alone.
 inline constexpr std::size_t max_tensors = std::size_t{1} << 20;
 inline constexpr std::size_t max_metadata_bytes = std::size_t{16} << 20;
 /// The metadata, and every tensor's length, name, dtype, shape and devices, as encoded.

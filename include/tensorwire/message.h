@@ -24,6 +24,7 @@ concept ByteRange = !std::is_array_v<Range> && requires(const Range& range) {
 }  // namespace detail
 
 /// A view of bytes, made from a C string or from any contiguous container of one-byte elements.
+/// An array of `char` counts as a C string and ends at its first zero, so give binary data a size.
 class Bytes {
  public:
   constexpr Bytes() noexcept = default;

@@ -30,15 +30,16 @@ class PipeHandle;
 /// A deadline or stop request that ends an operation before it has started leaves the pipe
 /// usable. One that ends a transfer under way fails the pipe.
 ///
-/// Copies share the pipe, and dropping the last one closes it. An empty `Pipe` has no context:
-/// its blocking calls fail, and its callbacks fire on a thread of the library, with
-/// `invalid_argument`.
+/// Copies share the pipe, and dropping the last one closes it: a pending call does not keep it
+/// open, unless its callback holds a copy. An empty `Pipe` has no context: its blocking calls fail,
+/// and its callbacks fire on a thread of the library, with `invalid_argument`.
 class TENSORWIRE_API Pipe {
  public:
   Pipe() noexcept = default;
   explicit operator bool() const noexcept { return handle_ != nullptr; }
 
-  /// Ends when the handshake has, with its outcome. Other calls need not wait for it.
+  /// Ends when the handshake has, with its outcome. Other calls need not wait for it. It does not
+  /// tell whether the pipe has failed since.
   void wait_connected(Callback<Status> callback, const CallOptions& options = {}) const;
   Status wait_connected(const CallOptions& options = {}) const;
 
@@ -56,8 +57,8 @@ class TENSORWIRE_API Pipe {
              const CallOptions& options = {}) const;
   Status write(const Message& message, const CallOptions& options = {}) const;
 
-  /// Gives the next message's descriptor, to be answered by one `read` or `discard`. After the
-  /// last message of a peer that closed, it fails with `closed`.
+  /// Gives the next message's descriptor, to be answered by one `read` or `discard`, even if it has
+  /// no tensors. After the last message of a peer that closed, it fails with `closed`.
   void read_descriptor(Callback<Result<Descriptor>> callback,
                        const CallOptions& options = {}) const;
   Result<Descriptor> read_descriptor(const CallOptions& options = {}) const;

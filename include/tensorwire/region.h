@@ -18,8 +18,9 @@ struct RegionOptions {
   Device device{};
 };
 
-/// Memory that a context knows, from `Context::allocate` or `Context::register_memory`. A large
-/// tensor that lies wholly inside a region is fetched by the receiver, with no copy by the sender.
+/// Memory that a context knows, from `Context::allocate` or `Context::register_memory`. On one
+/// host or over RDMA, the receiver fetches a tensor of over 16 KiB that lies wholly inside a
+/// region, with no copy by the sender.
 ///
 /// Copies share the region. It ends when the last copy is gone and no pipe of its context is using
 /// it, and it may outlive that context.

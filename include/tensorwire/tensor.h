@@ -55,7 +55,7 @@ struct Tensor {
   std::size_t length = 0;
   std::string_view name{};
   std::optional<DType> dtype{};
-  /// Needs a dtype.
+  /// Needs a dtype. A scalar's is `Shape{}`; a bare `{}` means that no shape is given.
   std::optional<Shape> shape{};
   /// Where `data` lives.
   Device device{};
