@@ -9,17 +9,21 @@ import threading
 
 import pytest
 import torch
+from namespaces import wait_until
 from torch.distributed import rpc
-from workers import PATIENCE, echo, on_workers
+from workers import PATIENCE, echo, never, on_workers
 
 NO_SHUTDOWN = """
-import sys, threading, torch, tensorwire_torch
+import os, sys, torch, tensorwire_torch
 from torch.distributed import rpc
 options = tensorwire_torch.BackendOptions(init_method=f"file://{sys.argv[1]}")
 rpc.init_rpc("alone", tensorwire_torch.BACKEND, 0, 1, options)
 @rpc.functions.async_execution
 def never():
     return torch.futures.Future()
+if (child := os.fork()) == 0:
+    sys.exit(4)
+assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 4
 kept = rpc.remote("alone", torch.neg, args=(torch.ones(3),))
 rpc.rpc_async("alone", never).then(lambda _: print("ended"))
 sys.exit(3)
@@ -28,11 +32,6 @@ sys.exit(3)
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
-
-
-@rpc.functions.async_execution
-def never():
-    return torch.futures.Future()
 
 
 def pid():
@@ -48,7 +47,7 @@ def test_a_dead_worker_fails_the_calls_to_it_and_no_others(worker, transport):
         large = torch.zeros(2**23)
         doomed = [rpc.rpc_async("worker2", never), rpc.rpc_async("worker2", die)]
         doomed.append(rpc.rpc_async("worker2", never, args=(large,)))
-        for future in doomed[:2]:
+        for future in doomed:
             with pytest.raises(RuntimeError, match="RPC to worker2 failed"):
                 future.wait()
         worker.tell("dead")
@@ -60,6 +59,31 @@ def test_a_dead_worker_fails_the_calls_to_it_and_no_others(worker, transport):
         assert rpc.rpc_sync(f"worker{other}", echo, args=(other,)) == other
     worker.tell(f"done{worker.rank}")
     worker.store.wait(["done0", "done1", "done3"])
+    rpc.shutdown(graceful=False)
+
+
+def hold(_rref):
+    pass
+
+
+@on_workers(3, statuses={2: -signal.SIGKILL})
+def test_an_rref_of_a_dead_owner_harms_nobody_who_is_given_it(worker):
+    log = worker.folder / f"log{worker.rank}"
+    os.dup2(os.open(log, os.O_CREAT | os.O_WRONLY), 2)
+    worker.init()
+    if worker.rank == 0:
+        rref = rpc.remote("worker2", echo, args=(1,))
+        assert rref.to_here() == 1
+        with pytest.raises(RuntimeError, match="RPC to worker2 failed"):
+            rpc.rpc_sync("worker2", die)
+        with pytest.raises(RuntimeError, match="RPC to worker2 failed"):
+            rpc.remote("worker2", echo, args=(1,)).to_here()
+        rpc.rpc_async("worker1", hold, args=(rref,))
+        # PyTorch gives up on the owner after about ten seconds.
+        wait_until(lambda: "max retries" in (worker.folder / "log1").read_text(), "its retries")
+        assert rpc.rpc_sync("worker1", echo, args=(2,)) == 2
+        worker.tell("done")
+    worker.hear("done")
     rpc.shutdown(graceful=False)
 
 
@@ -130,7 +154,7 @@ def test_a_handler_may_shut_its_own_worker_down(worker):
     rpc.shutdown(graceful=False)
 
 
-def test_a_program_may_exit_without_shutting_down(tmp_path):
+def test_a_program_and_its_forked_child_may_exit_without_shutting_down(tmp_path):
     command = [sys.executable, "-c", NO_SHUTDOWN, tmp_path / "store"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert (done.returncode, done.stdout) == (3, "ended\n"), done.stderr

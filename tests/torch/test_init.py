@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import tensorwire_torch
 import torch
 from tensorwire_torch import metrics
 from tensorwire_torch._devices import Seat, devices_of, faults, reply_map
+from torch import distributed
 from torch.distributed import rpc
 from workers import PATIENCE, echo, on_workers
 
@@ -67,6 +69,24 @@ def test_the_options_alone_choose_the_backend(worker):
     assert metrics()["tensorwire.worker0.transport"] == "shm"
     rpc.shutdown()
     assert not (worker.folder / "s").exists()
+
+
+@on_workers(2)
+def test_init_waits_without_a_timeout_and_leaves_the_store_as_it_was(worker):
+    if worker.rank == 0:
+        store = distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        worker.tell("port", store.port)
+    else:
+        store = distributed.TCPStore("127.0.0.1", int(worker.hear("port")))
+    keys = store.num_keys()
+    worker.tell(f"counted{worker.rank}")
+    worker.hear(f"counted{1 - worker.rank}")
+    store.set_timeout(timedelta(0))  # As init_rpc does.
+    options = worker.options(rpc_timeout=0)
+    name = f"worker{worker.rank}"
+    rpc._init_rpc_backend(tensorwire_torch.BACKEND, store, name, worker.rank, 2, options)
+    assert worker.rank == 1 or store.num_keys() == keys
+    rpc.shutdown(graceful=False)
 
 
 def listening():

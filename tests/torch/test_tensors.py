@@ -43,10 +43,12 @@ def test_every_dtype_and_view_arrives_as_it_was(worker):
 @on_workers(1)
 def test_views_of_one_storage_still_share_it(worker):
     worker.init()
-    whole = torch.zeros(8)
-    floats, tail, integers = bounce([whole, whole[4:], whole.view(torch.int32)])
+    whole = torch.zeros(2**16)
+    tail, floats, integers = bounce([whole[4:8], whole, whole.view(torch.int32)])
+    before = torch._lazy_clone(floats)
     floats[5] = 1
     assert (tail[1].item(), integers[5].item()) == (1, 0x3F800000)
+    assert before.add_(2)[5] == 2
     rpc.shutdown()
 
 
@@ -131,5 +133,9 @@ def test_a_tensor_that_cannot_be_sent_fails_that_call_alone(worker):
         rpc.rpc_sync("worker0", make_on_meta)
     with pytest.raises(RuntimeError, match="nested"):
         bounce(torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]))
+    freed = torch.ones(3)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage has been freed"):
+        bounce(freed)
     assert bounce(7) == 7
     rpc.shutdown()

@@ -2,10 +2,11 @@
 
 import threading
 
+import pytest
 import torch
 from tensorwire_torch import metrics
 from torch.distributed import rpc
-from workers import PATIENCE, echo, on_workers
+from workers import PATIENCE, echo, never, on_workers
 
 THREADS = 6
 meeting = threading.Barrier(THREADS, timeout=PATIENCE)
@@ -65,28 +66,38 @@ def open_gate():
 
 
 def total(tensor):
-    wait_at_gate()
     return int(tensor.sum())
 
 
 @on_workers(2)
-def test_a_busy_worker_takes_in_a_bounded_backlog(worker):
+def test_a_busy_worker_takes_tensors_in_without_waiting_for_a_thread(worker):
     worker.init(num_worker_threads=1)
     if worker.rank == 0:
-        tensor = torch.ones(2**22, dtype=torch.int32)
-        futures = [rpc.rpc_async("worker1", total, args=(tensor,)) for _ in range(12)]
-        worker.tell("sent")
-        assert torch.futures.wait_all(futures) == [2**22] * 12
+        tensor = torch.ones(2**23, dtype=torch.int32)
+        rpc.rpc_async("worker1", wait_at_gate)
+        futures = [rpc.rpc_async("worker1", total, args=(tensor,)) for _ in range(5)]
+        worker.hear("arrived")
+        tensor.zero_()
+        worker.tell("changed")
+        assert torch.futures.wait_all(futures) == [2**23] * 5
     else:
-        worker.hear("sent")
-        # One is running, and 64 MiB wait. Each call gives the link time to take in more.
-        while int(metrics()["agent.server_active_calls"]) < 5:
+        while metrics()["agent.server_active_calls"] != "6":
             ask("worker0", 0)
-        for _ in range(200):
-            ask("worker0", 0)
-        assert metrics()["agent.server_active_calls"] == "5"
         assert metrics()["agent.num_idle_threads"] == "0"
+        worker.tell("arrived")
+        worker.hear("changed")
         gate.set()
+    rpc.shutdown()
+
+
+@on_workers(1)
+def test_a_call_times_out_while_callbacks_hold_every_thread(worker):
+    worker.init(num_worker_threads=1)
+    first = rpc.rpc_async("worker0", wait_at_gate)
+    second = first.then(lambda _: rpc.rpc_sync("worker0", never, timeout=0.05))
+    gate.set()
+    with pytest.raises(RuntimeError, match="RPC ran for more than"):
+        second.wait()
     rpc.shutdown()
 
 

@@ -101,3 +101,8 @@ def on_workers(size, statuses=None):
 
 def echo(value):
     return value
+
+
+@rpc.functions.async_execution
+def never(*_):
+    return torch.futures.Future()

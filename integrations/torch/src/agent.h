@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -47,6 +49,8 @@ class Agent final : public rpc::RpcAgent {
   void shutdownImpl() override;
   /// As `shutdown`, but it does not wait long for the handlers that are running.
   void leave();
+  /// Whether this is a forked child, which has none of the agent's threads.
+  [[nodiscard]] bool inherited() const noexcept { return ::getpid() != maker_; }
 
  private:
   void addGilWaitTime(std::chrono::microseconds wait) override;
@@ -60,6 +64,7 @@ class Agent final : public rpc::RpcAgent {
   const std::shared_ptr<Callee> callee_;
   std::unordered_map<std::string, std::size_t> ranks_;
 
+  const pid_t maker_ = ::getpid();
   std::atomic<bool> stopped_ = false;
   std::atomic<bool> leaving_ = false;
   std::atomic<std::int64_t> gil_waits_ = 0;

@@ -2,6 +2,8 @@
 
 #include <c10/util/Logging.h>
 
+#include "error_text.h"
+
 namespace tensorwire_torch {
 namespace {
 
@@ -45,14 +47,13 @@ bool Callee::expects(const Header& header) const {
          header.caller < group_->members.size();
 }
 
-void Callee::received(Link& link, std::shared_ptr<Parcel> parcel, std::size_t weight) {
+void Callee::received(Link& link, std::shared_ptr<Parcel> parcel) {
   const std::size_t count =
       control::includes(static_cast<rpc::MessageType>(parcel->header.type)) ? 0 : 1;
   active_ += count;
   workers_->post(Workers::request, [self = shared_from_this(), link = link.shared_from_this(),
-                                    parcel = std::move(parcel), weight, count] {
+                                    parcel = std::move(parcel), count] {
     if (!self->closed_) {
-      link->release(weight);
       self->serve(link, *parcel, count);
     }
   });
@@ -81,7 +82,9 @@ void Callee::serve(const std::shared_ptr<Link>& link, Parcel& parcel, std::size_
     handler_(*request, std::move(parcel.streams), answer);
   } catch (const std::exception& error) {
     active_ -= answered ? 0 : count;
-    write_error(*link, parcel.header, what(error), group_->members[parcel.header.caller]);
+    write_error(*link, parcel.header,
+                group_->self().info.name_ + " could not take a request: " + what(error),
+                group_->members[parcel.header.caller]);
   }
 }
 

@@ -5,12 +5,31 @@
 #include <torch/csrc/distributed/rpc/utils.h>
 
 #include <algorithm>
+#include <thread>
+
+#include "error_text.h"
 
 namespace tensorwire_torch {
 namespace {
 
 std::exception_ptr as_error(const std::string& text) {
   return std::make_exception_ptr(std::runtime_error(text));
+}
+
+bool is_retried(rpc::MessageType type) {
+  return type == rpc::RREF_FORK_REQUEST || type == rpc::RREF_CHILD_ACCEPT ||
+         type == rpc::RREF_USER_DELETE;
+}
+
+/// After its last retry, PyTorch throws from the future's callback. If the future has failed before
+/// that is attached, it runs on PyTorch's own thread, and ends the process. That thread lets go of
+/// the future once it has attached the callback.
+void await_callback(const FuturePtr& future) {
+  using namespace std::chrono_literals;
+  const Clock::time_point deadline = Clock::now() + 10s;
+  while (future.use_count() > 1 && Clock::now() < deadline) {
+    std::this_thread::sleep_for(100us);
+  }
 }
 
 }  // namespace
@@ -20,6 +39,7 @@ FuturePtr Caller::call(const Member& callee, MessagePtr request, std::chrono::mi
   const auto rank = static_cast<std::size_t>(callee.info.id_);
   const std::int64_t id = next_id_++;
   const bool counted = !control::includes(request->type());
+  const bool retried = is_retried(request->type());
   const Header header{
       .token = callee.token, .id = id, .caller = static_cast<std::uint32_t>(group_->rank)};
   std::shared_ptr<Parcel> parcel = pack(header, std::move(request), map, callee);
@@ -30,20 +50,18 @@ FuturePtr Caller::call(const Member& callee, MessagePtr request, std::chrono::mi
   TORCH_CHECK(!closed_, group_->self().info.name_, " cannot call ", callee.info.name_,
               ": RPC is no longer running on this node");
   Route& route = routes_[rank];
-  if (route.loss) {
-    future->setError(as_error(describe_failure(rank, *route.loss)));
-    return future;
-  }
-  if (route.link == nullptr) {
+  if (route.link == nullptr && !route.loss) {
     route.link = std::make_shared<Link>(context_->connect(callee.address), shared_from_this(),
                                         group_, workers_);
     route.link->start();
   }
   const std::shared_ptr<Link> link = route.link;
-  calls_.emplace(id, Call{future, rank, counted, timeout, deadline});
+  calls_.emplace(id, Call{future, rank, counted, retried, timeout, deadline});
   begun_ += counted ? 1 : 0;
   active_ += counted ? 1 : 0;
-  if (deadline != never) {
+  if (route.loss) {
+    fail(id, *route.loss);
+  } else if (deadline != never) {
     const auto entry = deadlines_.emplace_hint(deadlines_.end(), deadline, id);
     if (entry == deadlines_.begin()) {
       workers_->set_alarm(deadline);
@@ -51,10 +69,12 @@ FuturePtr Caller::call(const Member& callee, MessagePtr request, std::chrono::mi
   }
   lock.unlock();
 
-  link->write(std::move(parcel), [self = shared_from_this(), id](const std::string& reason) {
-    const std::lock_guard held(self->mutex_);
-    self->fail(id, reason);
-  });
+  if (link != nullptr) {
+    link->write(std::move(parcel), [self = shared_from_this(), id](const std::string& reason) {
+      const std::lock_guard held(self->mutex_);
+      self->fail(id, reason);
+    });
+  }
   workers_->expect_to_block();
   return future;
 }
@@ -115,14 +135,13 @@ std::optional<std::uint64_t> Caller::await_rest(Clock::time_point deadline) {
 
 bool Caller::expects(const Header& header) const { return (header.type & rpc::RESPONSE_TYPE) != 0; }
 
-void Caller::received(Link& link, std::shared_ptr<Parcel> parcel, std::size_t weight) {
-  // There are no more replies than this worker asked for.
-  link.release(weight);
+void Caller::received(Link& /*link*/, std::shared_ptr<Parcel> parcel) {
   const std::lock_guard lock(mutex_);
   if (!parcel->fault.empty()) {
     fail(parcel->header.id, parcel->fault);
   } else if (std::optional<Call> call = withdraw(parcel->header.id)) {
-    post_end(std::move(*call), [this, parcel](const Call& ending) { complete(ending, *parcel); });
+    post_end(Workers::reply, std::move(*call),
+             [this, parcel](const Call& ending) { complete(ending, *parcel); });
   }
 }
 
@@ -190,24 +209,26 @@ void Caller::fail(std::int64_t id, const std::string& reason) {
 }
 
 void Caller::post_error(Call call, std::string error) {
-  post_end(std::move(call), [error = std::move(error)](const Call& ending) {
+  post_end(Workers::failure, std::move(call), [error = std::move(error)](const Call& ending) {
+    if (ending.retried) {
+      await_callback(ending.future);
+    }
     ending.future->setError(as_error(error));
   });
 }
 
 /// Ending a future runs the user's callbacks, which may block, or make further calls.
 template <typename End>
-void Caller::post_end(Call call, End end) {
-  workers_->post(Workers::reply,
-                 [self = shared_from_this(), call = std::move(call), end = std::move(end)] {
-                   const auto count = c10::make_scope_exit([&] {
-                     const std::lock_guard lock(self->mutex_);
-                     if (call.counted && --self->active_ == 0) {
-                       self->at_rest_.notify_all();
-                     }
-                   });
-                   end(call);
-                 });
+void Caller::post_end(Workers::Kind kind, Call call, End end) {
+  workers_->post(kind, [self = shared_from_this(), call = std::move(call), end = std::move(end)] {
+    const auto count = c10::make_scope_exit([&] {
+      const std::lock_guard lock(self->mutex_);
+      if (call.counted && --self->active_ == 0) {
+        self->at_rest_.notify_all();
+      }
+    });
+    end(call);
+  });
 }
 
 }  // namespace tensorwire_torch

@@ -44,6 +44,7 @@ class Caller final : public Link::Owner, public std::enable_shared_from_this<Cal
     FuturePtr future;
     std::size_t callee = 0;
     bool counted = false;
+    bool retried = false;
     std::chrono::milliseconds timeout{};
     Clock::time_point deadline = never;
   };
@@ -55,7 +56,7 @@ class Caller final : public Link::Owner, public std::enable_shared_from_this<Cal
   };
 
   [[nodiscard]] bool expects(const Header& header) const override;
-  void received(Link& link, std::shared_ptr<Parcel> parcel, std::size_t weight) override;
+  void received(Link& link, std::shared_ptr<Parcel> parcel) override;
   void ended(Link& link, const std::string& reason) override;
 
   std::string describe_failure(std::size_t callee, const std::string& reason) const;
@@ -66,7 +67,7 @@ class Caller final : public Link::Owner, public std::enable_shared_from_this<Cal
   void fail(std::int64_t id, const std::string& reason);
   void post_error(Call call, std::string error);
   template <typename End>
-  void post_end(Call call, End end);
+  void post_end(Workers::Kind kind, Call call, End end);
 
   const std::shared_ptr<tensorwire::Context> context_;
   const std::shared_ptr<const Group> group_;

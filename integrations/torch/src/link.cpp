@@ -2,25 +2,9 @@
 
 #include <c10/util/Logging.h>
 
-#include <algorithm>
+#include "error_text.h"
 
 namespace tensorwire_torch {
-namespace {
-
-/// Enough that the next tensors arrive while the last are worked on.
-constexpr std::size_t most_backlog = std::size_t{64} << 20;
-/// What a parcel weighs beside its bytes. It holds the backlog to 1,024 parcels.
-constexpr std::size_t parcel_weight = most_backlog / 1024;
-
-std::size_t weight_of(const tensorwire::Descriptor& descriptor) {
-  std::size_t weight = parcel_weight;
-  for (const tensorwire::TensorInfo& tensor : descriptor.tensors()) {
-    weight += std::min(tensor.length, most_backlog);
-  }
-  return weight;
-}
-
-}  // namespace
 
 void Link::write(std::shared_ptr<Parcel> parcel,
                  std::function<void(const std::string&)> on_failure) {
@@ -36,16 +20,6 @@ void Link::write(std::shared_ptr<Parcel> parcel,
       workers->post(Workers::chore, [parcel = std::move(parcel)] {});
     }
   });
-}
-
-void Link::release(std::size_t weight) {
-  std::unique_lock lock(mutex_);
-  const bool was_full = backlog_ >= most_backlog;
-  backlog_ -= weight;
-  if (was_full && backlog_ < most_backlog) {
-    lock.unlock();
-    read_next();
-  }
 }
 
 void Link::read_next() {
@@ -74,19 +48,18 @@ void Link::take(const tensorwire::Descriptor& descriptor) {
   try {
     buffers = make_room(*parcel, descriptor, group_->devices);
   } catch (const std::exception& error) {
-    parcel->fault = c10::str(group_->self().info.name_, " could not take a message: ", what(error));
+    parcel->fault = "no room could be made for the message: " + what(error);
   }
 
-  const std::size_t weight = weight_of(descriptor);
   const bool has_room = parcel->fault.empty();
-  auto deliver = [self = shared_from_this(), parcel, weight](tensorwire::Status status) mutable {
+  auto deliver = [self = shared_from_this(), parcel](tensorwire::Status status) mutable {
     if (!status && parcel->fault.empty()) {
       parcel->fault = status.message();
       // A read that was refused has not answered its descriptor. After any other, this does
       // nothing.
       static_cast<void>(self->pipe_.discard());
     }
-    self->owner_->received(*self, std::move(parcel), weight);
+    self->owner_->received(*self, std::move(parcel));
     --self->reads_;
     self->report_end_if_due();
   };
@@ -96,13 +69,7 @@ void Link::take(const tensorwire::Descriptor& descriptor) {
   } else {
     pipe_.discard(std::move(deliver));
   }
-
-  std::unique_lock lock(mutex_);
-  backlog_ += weight;
-  if (backlog_ < most_backlog) {
-    lock.unlock();
-    read_next();
-  }
+  read_next();
 }
 
 void Link::end(std::string reason) {

@@ -2,7 +2,7 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,6 +13,9 @@
 namespace tensorwire_torch {
 
 /// A pipe that carries parcels: requests from the end that connected, and replies to it.
+///
+/// It reads each at once, however busy its owner is. PyTorch gives a program no sign that a tensor
+/// has left, so one that was kept waiting might be changed or freed after its call had timed out.
 class Link : public std::enable_shared_from_this<Link> {
  public:
   /// These run as the context's callbacks, so they must not block or take the GIL.
@@ -21,8 +24,7 @@ class Link : public std::enable_shared_from_this<Link> {
     virtual ~Owner() = default;
     /// Whether a parcel with this header belongs on the link. If not, the link ends.
     [[nodiscard]] virtual bool expects(const Header& header) const = 0;
-    /// Is followed, sooner or later, by `link.release(weight)`.
-    virtual void received(Link& link, std::shared_ptr<Parcel> parcel, std::size_t weight) = 0;
+    virtual void received(Link& link, std::shared_ptr<Parcel> parcel) = 0;
     /// Comes once, after the last parcel.
     virtual void ended(Link& link, const std::string& reason) = 0;
   };
@@ -37,8 +39,6 @@ class Link : public std::enable_shared_from_this<Link> {
   void start() { read_next(); }
   /// `on_failure` runs as a callback, unless the parcel left or the receiver knows that it did not.
   void write(std::shared_ptr<Parcel> parcel, std::function<void(const std::string&)> on_failure);
-  /// The link reads no more while the parcels that have not been released weigh too much.
-  void release(std::size_t weight);
 
   [[nodiscard]] const tensorwire::Pipe& pipe() const noexcept { return pipe_; }
 
@@ -52,9 +52,6 @@ class Link : public std::enable_shared_from_this<Link> {
   const std::shared_ptr<Owner> owner_;
   const std::shared_ptr<const Group> group_;
   const std::shared_ptr<Workers> workers_;
-
-  std::mutex mutex_;
-  std::size_t backlog_ = 0;
 
   // These belong to the callbacks.
   std::size_t reads_ = 0;

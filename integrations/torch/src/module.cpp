@@ -36,6 +36,10 @@ void define(py::module_& module) {
            [](const Agent& agent, const std::string& name) { return agent.getWorkerInfo(name); })
       .def("get_worker_info",
            [](const Agent& agent, rpc::worker_id_t rank) { return agent.getWorkerInfo(rank); })
+      .def("inherited", &Agent::inherited)
+      // Its destructor would wait for threads.
+      .def("leak",
+           [](std::shared_ptr<Agent> agent) { new std::shared_ptr<Agent>(std::move(agent)); })
       .def("greet", &Agent::greet, Unlocked())
       .def("leave", &Agent::leave, Unlocked());
 }

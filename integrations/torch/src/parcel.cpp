@@ -34,12 +34,20 @@ c10::Storage host_storage(std::size_t length) {
   if (length < least_pooled_bytes) {
     return {c10::Storage::use_byte_size_t(), length, allocator->allocate(length), allocator, true};
   }
+  // Copy-on-write needs the deleter's argument to be the data, so the block's owner lies before it.
   using Block = std::shared_ptr<std::byte>;
-  tensorwire::Result<Block> block = tensorwire::allocate_host_memory(length);
+  constexpr std::size_t prefix = 64;
+  tensorwire::Result<Block> block =
+      tensorwire::allocate_host_memory(std::max(length, length + prefix));
   TORCH_CHECK(block.ok(), block.status().message());
-  auto* owner = new Block(std::move(*block));
-  c10::DataPtr data(
-      owner->get(), owner, [](void* held) { delete static_cast<Block*>(held); }, c10::kCPU);
+  std::byte* start = block->get();
+  ::new (start) Block(std::move(*block));
+  const auto release = [](void* held) {
+    auto* owner = std::launder(reinterpret_cast<Block*>(static_cast<std::byte*>(held) - prefix));
+    const Block last = std::move(*owner);
+    std::destroy_at(owner);
+  };
+  c10::DataPtr data(start + prefix, start + prefix, release, c10::kCPU);
   return {c10::Storage::use_byte_size_t(), length, std::move(data), allocator, true};
 }
 
@@ -141,11 +149,6 @@ MessagePtr unpack(Parcel& parcel) {
   return c10::make_intrusive<rpc::Message>(
       std::move(parcel.payload), put_together(std::exchange(parcel.parts, {})),
       static_cast<rpc::MessageType>(parcel.header.type), parcel.header.id);
-}
-
-std::string what(const std::exception& error) {
-  const auto* own = dynamic_cast<const c10::Error*>(&error);
-  return own != nullptr ? own->what_without_backtrace() : error.what();
 }
 
 }  // namespace tensorwire_torch

@@ -54,7 +54,4 @@ std::vector<tensorwire::Buffer> make_room(Parcel& parcel, const tensorwire::Desc
 /// Empties the parcel. Throws its fault, if it has one.
 MessagePtr unpack(Parcel& parcel);
 
-/// An exception's text, without the C++ stack that PyTorch's own carry.
-std::string what(const std::exception& error);
-
 }  // namespace tensorwire_torch

@@ -36,6 +36,14 @@ class Writer {
  public:
   explicit Writer(TensorParts& parts) : parts_(parts) {}
 
+  /// Lets even the smallest views share the tensor's storage, if that is to travel anyway.
+  void foresee(const at::Tensor& tensor) {
+    if (tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+        !tensor.is_quantized() && tensor.has_storage() && !needs_copy(tensor)) {
+      index_of(tensor.storage());
+    }
+  }
+
   void tensor(const at::Tensor& tensor) {
     if (!tensor.defined()) {
       put(undefined, 0);
@@ -78,23 +86,42 @@ class Writer {
       view(tensor.q_per_channel_scales());
       view(tensor.q_per_channel_zero_points());
     }
+    keep_source(tensor);
     view(tensor.int_repr());
   }
 
   void view(const at::Tensor& given) {
-    const at::Tensor copy = needs_copy(given) ? given.clone() : at::Tensor();
-    const at::Tensor& tensor = copy.defined() ? copy : given;
-    const auto [entry, fresh] =
-        indices_.try_emplace(tensor.storage().unsafeGetStorageImpl(), parts_.storages.size());
-    if (fresh) {
-      parts_.storages.push_back(tensor.storage());
+    TORCH_CHECK(given._is_zerotensor() || at::detail::computeStorageNbytes(
+                                              given.sizes(), given.strides(), given.itemsize(),
+                                              given.storage_offset()) <= given.storage().nbytes(),
+                "cannot send a tensor whose storage has been freed or shrunk");
+    at::Tensor copy;
+    if (needs_copy(given) && !indices_.contains(given.storage().unsafeGetStorageImpl())) {
+      keep_source(given);
+      copy = given.clone();
     }
-    put(entry->second, tensor.scalar_type(),
+    const at::Tensor& tensor = copy.defined() ? copy : given;
+    put(index_of(tensor.storage()), tensor.scalar_type(),
         (tensor.is_conj() ? std::int64_t{conjugate} : 0) |
             (tensor.is_neg() ? std::int64_t{negative} : 0),
         tensor.storage_offset());
     list(tensor.sizes());
     list(tensor.strides());
+  }
+
+  std::size_t index_of(const c10::Storage& storage) {
+    const auto [entry, fresh] =
+        indices_.try_emplace(storage.unsafeGetStorageImpl(), parts_.storages.size());
+    if (fresh) {
+      parts_.storages.push_back(storage);
+    }
+    return entry->second;
+  }
+
+  void keep_source(const at::Tensor& tensor) {
+    if (tensor.is_cuda()) {
+      parts_.sources.push_back(tensor.storage());
+    }
   }
 
   void list(at::IntArrayRef values) {
@@ -225,6 +252,9 @@ TensorParts take_apart(std::span<const at::Tensor> tensors) {
   TensorParts parts;
   parts.words.reserve(usual_words * tensors.size());
   Writer writer(parts);
+  for (const at::Tensor& tensor : tensors) {
+    writer.foresee(tensor);
+  }
   for (const at::Tensor& tensor : tensors) {
     writer.tensor(tensor);
   }

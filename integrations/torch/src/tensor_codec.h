@@ -13,6 +13,8 @@ struct TensorParts {
   std::vector<std::int64_t> words;
   /// Each once, however many tensors view it.
   std::vector<c10::Storage> storages;
+  /// GPU storages from which some of those are copied. The copies have only been queued.
+  std::vector<c10::Storage> sources;
 };
 
 /// Throws for a kind of tensor that cannot be sent.

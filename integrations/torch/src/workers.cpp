@@ -8,6 +8,8 @@
 #include <system_error>
 #include <utility>
 
+#include "error_text.h"
+
 namespace tensorwire_torch {
 namespace {
 
@@ -171,7 +173,7 @@ void Workers::run(Lock& lock, Worker& self, Lane& lane) {
   try {
     task();
   } catch (const std::exception& error) {
-    LOG(ERROR) << "an RPC callback threw: " << tensorwire::escape(error.what());
+    LOG(ERROR) << "an RPC callback threw: " << tensorwire::escape(what(error));
   }
   task = nullptr;
   lock.lock();

@@ -28,7 +28,7 @@ inline constexpr Clock::time_point never = Clock::time_point::max();
 class Workers : public std::enable_shared_from_this<Workers> {
  public:
   /// Each kind has its own queue and its own share of the threads, so none can starve another.
-  enum Kind : std::uint8_t { request, reply, chore };
+  enum Kind : std::uint8_t { request, reply, failure, chore };
   using Task = std::function<void()>;
 
   /// `share` tasks of each kind may run at once. Threads are started when they are first needed.
@@ -86,7 +86,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
   const std::size_t share_;
 
   std::mutex mutex_;
-  std::array<Lane, 3> lanes_;
+  std::array<Lane, chore + 1> lanes_;
   std::size_t last_lane_ = 0;
   std::deque<Worker> workers_;
   /// The most recent last, since its stack is still in the cache.

@@ -4,6 +4,7 @@ import atexit
 import secrets
 from contextlib import ExitStack
 from dataclasses import asdict, fields
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from ._meeting import Meeting
 from ._options import BackendOptions
 
 NAME = "TENSORWIRE"
+# A TCPStore takes a time-out of 0 literally, and counts its milliseconds in 31 bits.
+LONGEST_WAIT = timedelta(days=24)
 
 
 def register() -> None:
@@ -41,11 +44,14 @@ def metrics() -> dict[str, str]:
 
 def leave() -> None:
     """Stops an agent that was not shut down, while its threads can still use Python."""
-    if rpc.api._is_current_rpc_agent_set():
-        agent = rpc.api._get_current_rpc_agent()
-        if isinstance(agent, _core.Agent):
-            rpc.api._destroy_rref_context(True)
-            agent.leave()
+    agent = rpc.api._is_current_rpc_agent_set() and rpc.api._get_current_rpc_agent()
+    if not isinstance(agent, _core.Agent):
+        return
+    if agent.inherited():
+        agent.leak()
+    else:
+        rpc.api._destroy_rref_context(True)
+        agent.leave()
 
 
 def make_options(rpc_timeout: float, init_method: str, **options: Any) -> BackendOptions:
@@ -87,6 +93,8 @@ def make_agent(
     if not 0 <= rank < world_size:
         raise ValueError(f"give init_rpc a rank from 0 to {world_size - 1}, not {rank}")
     options = rpc_backend_options
+    if options.rpc_timeout == 0:
+        store.set_timeout(LONGEST_WAIT)
     meeting = Meeting(store, name, int(rank), int(world_size))
     cards = meeting.gather(lambda: introduce(name, rank, options))
     seats = [Seat(*(card[field.name] for field in fields(Seat))) for card in cards]

@@ -1,5 +1,6 @@
 """How workers tell each other things before they can call each other."""
 
+import itertools
 import json
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +21,7 @@ class Meeting:
     def gather(self, produce: Callable[[], object]) -> list[Any]:
         """What `produce` gives at each worker, by rank."""
         self.rounds += 1
-        keys = [f"{self.rounds}/{rank}" for rank in range(self.size)]
+        keys = self.keys(self.rounds)
         failure = None
         try:
             own = json.dumps({"value": produce()})
@@ -42,13 +43,23 @@ class Meeting:
         """Keeps rank 0, which may host the store, until the others have read all that they need."""
         if self.rank != 0:
             self.store.set(f"left/{self.rank}", "")
-        elif self.size > 1:
-            self.store.wait([f"left/{rank}" for rank in range(1, self.size)])
+            return
+        others = [f"left/{rank}" for rank in range(1, self.size)]
+        if others:
+            self.store.wait(others)
+        # torchrun keeps its store when it restarts the workers.
+        for key in itertools.chain(others, *map(self.keys, range(1, self.rounds + 1))):
+            self.store.delete_key(key)
+
+    def keys(self, number: int) -> list[str]:
+        return [f"{number}/{rank}" for rank in range(self.size)]
 
     def explain_absence(self, keys: list[str], error: RuntimeError) -> RuntimeError:
         try:
             absent = [rank for rank, key in enumerate(keys) if not self.store.check([key])]
         except RuntimeError:
+            absent = []
+        if not absent:
             return error
         return type(error)(
             f"init_rpc did not hear from ranks {absent}. Every worker must be running, and use "
