@@ -44,6 +44,10 @@ get_option('cuda').require(have_cuda, error_message: 'no cuda.h of CUDA 12 or la
 
 dl_dep = cpp.find_library('dl', required: false)
 
+# Structs gain fields, so a binary suits one minor release.
+version_parts = meson.project_version().split('.')
+soversion = version_parts[0] + '.' + version_parts[1]
+
 public_includes = include_directories('include')
 private_includes = include_directories('.', 'include')
 
@@ -73,6 +77,7 @@ tensorwire_lib = library(
   link_args: ['-Wl,--version-script=' + exports],
   link_depends: exports,
   version: meson.project_version(),
+  soversion: soversion,
   install: true,
 )
 

@@ -24,8 +24,8 @@ import('cmake').configure_package_config_file(
     'INCLUDE_DIR': '${PACKAGE_PREFIX_DIR}' / get_option('includedir'),
     'LIBRARY': '${PACKAGE_PREFIX_DIR}' / get_option('libdir') / library_file,
     'LIBRARY_TYPE': is_static ? 'STATIC' : 'SHARED',
-    'MAJOR': meson.project_version().split('.')[0],
     'PRIVATE_MODULES': ' '.join(private_modules),
+    'SOVERSION': soversion,
   },
   install_dir: cmake_dir,
 )

@@ -135,8 +135,8 @@ OrderedJson to_json(const RdmaPort& port) {
           {"link_layer", port.link_layer}, {"state", port.state},
           {"gbit_per_s", port.gbit_per_s}, {"numa_node", port.numa_node},
           {"gid_index", port.gid_index},   {"gid", port.gid},
-          {"gid_type", port.gid_type},     {"usable", port.obstacle.empty()},
-          {"reason", port.obstacle}};
+          {"gid_type", port.gid_type},     {"usable", port.reason.empty()},
+          {"reason", port.reason}};
 }
 
 std::string describe(const RdmaPort& port) {
@@ -148,7 +148,7 @@ std::string describe(const RdmaPort& port) {
   text += port.gid_index < 0
               ? ", no GID"
               : fmt::format(", GID {} is {} ({})", port.gid_index, port.gid, port.gid_type);
-  return port.obstacle.empty() ? text : fmt::format("{} - not used: {}", text, port.obstacle);
+  return port.reason.empty() ? text : fmt::format("{} - not used: {}", text, port.reason);
 }
 
 OrderedJson to_json(const Gpu& gpu) {

@@ -45,7 +45,7 @@ Status encode_any_pieces(const ExposureToken& token, std::span<const Given> piec
         piece.length > max_message_bytes - call.bytes) [[unlikely]] {
       return error(Code::invalid_argument,
                    "piece {}, of {} bytes at offset {}, lies outside the {} bytes exposed", index,
-                   piece.length, piece.offset, token.size());
+                   piece.length, piece.offset, token.length());
     }
     call.bytes += piece.length;
     if (!offsets.empty() && continues(piece, call.pieces.back(), offsets.back())) {

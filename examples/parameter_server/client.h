@@ -14,9 +14,10 @@ namespace parameter_server {
 /// A request that the server refuses changes nothing, and the client can go on.
 class Client {
  public:
-  /// `options` bound every call. A lost server ends a call even without a deadline.
-  explicit Client(tensorwire::Pipe pipe, tensorwire::CallOptions options = {})
-      : pipe_(std::move(pipe)), options_(std::move(options)) {}
+  /// `timeout` bounds each step of a call. A lost server ends a call even without one.
+  explicit Client(tensorwire::Pipe pipe,
+                  std::chrono::milliseconds timeout = std::chrono::milliseconds::max())
+      : pipe_(std::move(pipe)), timeout_(timeout) {}
 
   /// Gives each key its first value. A key that has one keeps it.
   void init(const Blocks& values) { call("init", values); }
@@ -41,16 +42,16 @@ class Client {
     for (const Block& block : blocks) {
       add_tensors(block, tensors);
     }
-    const auto written = pipe_.write({.metadata = verb, .tensors = tensors}, options_);
+    const auto written = pipe_.write({.metadata = verb, .tensors = tensors}, {timeout_});
     // The server discards a request that it will not read, and its reply says why.
     if (written.code() != Code::discarded) {
       check(written);
     }
 
-    const auto descriptor = pipe_.read_descriptor(options_);
+    const auto descriptor = pipe_.read_descriptor({timeout_});
     check(descriptor.status());
     Reply reply;
-    check(pipe_.read(make_room(*descriptor, reply.blocks), options_));
+    check(pipe_.read(make_room(*descriptor, reply.blocks), {timeout_}));
 
     const std::string_view metadata = descriptor->metadata().text();
     ReplyHeader header;
@@ -67,7 +68,7 @@ class Client {
   }
 
   tensorwire::Pipe pipe_;
-  tensorwire::CallOptions options_;
+  std::chrono::milliseconds timeout_;
 };
 
 }  // namespace parameter_server

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstring>
+#include <functional>
 #include <memory>
 #include <new>
 #include <stop_token>
@@ -48,9 +49,24 @@ struct CallOptions {
   std::stop_token stop{};
 };
 
+namespace detail {
+template <typename Function>
+bool is_empty([[maybe_unused]] const Function& function) noexcept {
+  if constexpr (std::is_pointer_v<Function>) {
+    return function == nullptr;
+  }
+  return false;
+}
+
+template <typename Signature>
+bool is_empty(const std::function<Signature>& function) noexcept {
+  return !function;
+}
+}  // namespace detail
+
 /// A move-only function that takes one `Argument`. A callable of up to `inline_size` bytes is
-/// stored without an allocation. An empty callback (`nullptr`) ignores the outcome. Unlike it,
-/// a null function pointer or an empty `std::function` is called.
+/// stored without an allocation. An empty callback ignores the outcome: one made from `nullptr`, a
+/// null function pointer or an empty `std::function`.
 template <typename Argument>
 class Callback {
  public:
@@ -62,6 +78,9 @@ class Callback {
   template <typename Function>
   requires(!std::same_as<Function, Callback> && std::invocable<Function&, Argument>)
       Callback(Function function) {
+    if (detail::is_empty(function)) {
+      return;
+    }
     if constexpr (fits_inline<Function>) {
       store(std::move(function));
     } else {

@@ -33,7 +33,7 @@ class ExposureToken {
   /// Valid as long as this object.
   [[nodiscard]] Bytes bytes() const noexcept { return {words_.data(), encoded_size}; }
   /// How many bytes are exposed.
-  [[nodiscard]] std::uint64_t size() const noexcept { return words_.back(); }
+  [[nodiscard]] std::uint64_t length() const noexcept { return words_.back(); }
 
   friend bool operator==(const ExposureToken&, const ExposureToken&) = default;
 

@@ -13,6 +13,8 @@ inline constexpr std::size_t max_descriptor_bytes = std::size_t{64} << 20;
 inline constexpr std::size_t max_name_bytes = 4096;
 inline constexpr std::size_t max_dimensions = 64;
 
+// These three are tuning, and a later release may change their values.
+
 /// The largest tensor that can travel with its descriptor, on the `inline` channel.
 inline constexpr std::size_t max_inline_tensor_bytes = std::size_t{256} << 10;
 /// The most tensor bytes that travel with one descriptor.

@@ -17,14 +17,15 @@ struct Access;
 struct DescriptorData;
 
 template <typename Range>
-concept ByteRange = !std::is_array_v<Range> && requires(const Range& range) {
+concept ByteRange =
+    !std::is_same_v<std::remove_extent_t<Range>, char> && requires(const Range& range) {
   std::size(range);
   requires sizeof(*std::data(range)) == 1;
 };
 }  // namespace detail
 
 /// A view of bytes, made from a C string or from any contiguous container of one-byte elements.
-/// An array of `char` counts as a C string and ends at its first zero, so give binary data a size.
+/// An array of `const char` counts as a C string. One of `char` might be either, so give its size.
 class Bytes {
  public:
   constexpr Bytes() noexcept = default;
@@ -32,6 +33,8 @@ class Bytes {
       : data_(static_cast<const std::byte*>(data)), size_(size) {}
   Bytes(const char* text) noexcept
       : Bytes(text == nullptr ? std::string_view() : std::string_view(text)) {}
+  template <std::size_t Size>
+  Bytes(char (&)[Size]) = delete;
   template <detail::ByteRange Range>
   Bytes(const Range& range) noexcept : Bytes(std::data(range), std::size(range)) {}
 

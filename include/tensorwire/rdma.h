@@ -35,7 +35,7 @@ struct RdmaPort {
   /// "RoCE v2", "RoCE v1" or "InfiniBand".
   std::string gid_type{};
   /// Why pipes do not try it, with the remedy where one is known. Empty if they do.
-  std::string obstacle{};
+  std::string reason{};
 };
 
 /// One connection of a pipe, between a port of this host and one of the peer's.
@@ -53,6 +53,7 @@ struct RailStats {
   /// Tensor bytes that this end fetched, and the RDMA READs that fetched them.
   std::uint64_t bytes_read = 0;
   std::uint64_t reads = 0;
+  /// The rest show how the NIC is used, which a later release may change.
   /// Work requests for frames, and those of them that asked for a completion.
   std::uint64_t sends = 0;
   std::uint64_t signalled_sends = 0;

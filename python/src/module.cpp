@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "borrow.h"
 #include "pipe_end.h"
@@ -72,6 +73,7 @@ void bind_contexts(nb::module_& module) {
   const auto unlocked = nb::call_guard<Unlocked>();
   nb::class_<Listener>(module, "Listener")
       .def("address", &Listener::address)
+      .def("addresses", &Listener::addresses)
       .def("accept", accept, timeout)
       .def(
           "start_accept",

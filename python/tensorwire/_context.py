@@ -125,6 +125,11 @@ class Listener:
         """What to give `Context.connect`, with the real port."""
         return self._native.address()
 
+    @property
+    def addresses(self) -> list[str]:
+        """For a wildcard, each of this host's addresses. `connect` takes them joined by commas."""
+        return self._native.addresses()
+
     def accept(self, *, timeout: float | None = None) -> Pipe:
         """Wait for the next peer."""
         return self._context._adopt(self._claim() or self._native.accept(timeout))

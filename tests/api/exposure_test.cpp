@@ -16,7 +16,7 @@ namespace {
 
 /// Gets the whole exposure, and checks it for the seed's pattern.
 Verdict exposure_holds(const Pipe& reader, const ExposureToken& token, Seed seed) {
-  const Memory copy = Memory::on_heap(token.size());
+  const Memory copy = Memory::on_heap(token.length());
   const std::array pieces{GetPiece{0, copy.buffer().data, copy.size()}};
   const Status status = reader.get(token, pieces, patiently());
   return status ? copy.holds(seed) : is_ok(status);
@@ -42,9 +42,9 @@ TEST(Expose, TakesOnlyARangeOfTheRegion) {
         fails_with(loop.server.expose(region, bad).status(), Code::invalid_argument, {"range"}))
         << bad.offset;
   }
-  EXPECT_EQ(loop.server.expose(region)->size(), 64U);
-  EXPECT_EQ(loop.server.expose(region, {.offset = 63})->size(), 1U);
-  EXPECT_EQ(loop.server.expose(region, {.offset = 8, .length = 16})->size(), 16U);
+  EXPECT_EQ(loop.server.expose(region)->length(), 64U);
+  EXPECT_EQ(loop.server.expose(region, {.offset = 63})->length(), 1U);
+  EXPECT_EQ(loop.server.expose(region, {.offset = 8, .length = 16})->length(), 16U);
 }
 
 TEST(Expose, StopsAtTheLimitUntilOneIsRevoked) {
@@ -130,7 +130,7 @@ TEST(ExposureToken, ParsesItsOwnBytesAndNoOtherCount) {
   const Result<ExposureToken> parsed = ExposureToken::parse(bytes);
   ASSERT_TRUE(is_ok(parsed.status()));
   EXPECT_TRUE(*parsed == token && *parsed != ExposureToken());
-  EXPECT_EQ(parsed->size(), 100U);
+  EXPECT_EQ(parsed->length(), 100U);
   for (const std::string& bad : {std::string(), bytes.substr(1), bytes + 'x'}) {
     EXPECT_TRUE(fails_with(ExposureToken::parse(bad).status(), Code::invalid_argument, {"32"}));
   }

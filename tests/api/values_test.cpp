@@ -90,6 +90,13 @@ void expect_moves_and_destroys_its_callable() {
   EXPECT_EQ(total.use_count(), 1);
 }
 
+TEST(Callback, IsEmptyIfItsFunctionIs) {
+  void (*const null)(int) = nullptr;
+  EXPECT_FALSE(Callback<int>(null));
+  EXPECT_FALSE(Callback<int>(std::function<void(int)>()));
+  EXPECT_TRUE(Callback<int>(std::function<void(int)>([](int) {})));
+}
+
 TEST(Callback, MovesAndDestroysASmallCallable) { expect_moves_and_destroys_its_callable<1>(); }
 
 TEST(Callback, MovesAndDestroysALargeCallable) {
@@ -116,6 +123,12 @@ TEST(Deadline, CountsADurationFromNow) {
   EXPECT_TRUE(deadline.time() <= Deadline::Clock::now() + 1500ms);
   EXPECT_TRUE(Deadline(0s).time() <= before);
   EXPECT_TRUE(Deadline(std::chrono::hours::min()).time() <= before);
+}
+
+TEST(Bytes, TakesAllOfAnArrayOfBytesAndNeverGuessesAtABufferOfChar) {
+  const std::uint8_t header[4] = {1, 0, 0, 2};
+  EXPECT_EQ(Bytes(header).size(), 4U);
+  static_assert(!std::is_convertible_v<char(&)[8], Bytes>);
 }
 
 TEST(Bytes, ViewsStringsAndContainersOfBytes) {

@@ -46,7 +46,7 @@ TEST_P(OneSided, GetAndPutMoveTheirRangesAndNothingElse) {
   converse(
       [&](Side& side) {
         const ExposureToken token = take_token(side);
-        ASSERT_EQ(token.size(), size);
+        ASSERT_EQ(token.length(), size);
         const Memory copy = local(side, size, scribble);
         const GetPiece whole = into(copy);
         ASSERT_TRUE(is_ok(side.pipe().get(token, {&whole, 1}, patiently())));

@@ -60,7 +60,7 @@ void play_frozen_peer(const Route& route, bool puts, const Link& link) {
   const Pipe pipe = context.connect(link.receive());
   const ExposureToken token = *ExposureToken::parse(pipe.read_descriptor(patiently())->metadata());
   require(pipe.read({}), "reading the token");
-  const Memory memory = Allocator(context, route.gpu).make(route.channel.source, token.size());
+  const Memory memory = Allocator(context, route.gpu).make(route.channel.source, token.length());
   fill_pieces(memory, peers_content);
   require(pipe.write({"ready"}, patiently()), "write");
   static_cast<void>(link.receive());

@@ -86,7 +86,7 @@ Verdict is_refused(const std::function<void()>& request, Code code, Words words)
 class ParameterServer : public ::testing::Test {
  protected:
   Client connect(const std::string& address) {
-    return Client(context_.connect(address), patiently());
+    return Client(context_.connect(address), patience());
   }
 
   Client start(const ServerOptions& options) {

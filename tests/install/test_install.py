@@ -114,7 +114,7 @@ def configure_with_cmake(consumer, installation, version):
 
 
 def test_the_shared_library_is_versioned(shared):
-    soname = f"libtensorwire.so.{VERSION.split('.')[0]}"
+    soname = f"libtensorwire.so.{VERSION.rpartition('.')[0]}"
     library = shared.libdir / f"libtensorwire.so.{VERSION}"
     assert f"[{soname}]" in run("readelf", "--dynamic", library)
     assert (shared.libdir / soname).resolve() == library

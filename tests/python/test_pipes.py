@@ -188,3 +188,9 @@ def test_the_end_of_a_pipe_frees_what_it_exposed(end: str) -> None:
         del source
         getattr(owner, end)()
         assert alive() is None
+
+
+def test_a_listener_lists_its_addresses() -> None:
+    with tensorwire.Context() as context:
+        listener = context.listen("127.0.0.1:0")
+        assert listener.addresses == [listener.address]

@@ -116,7 +116,7 @@ TEST_F(GuestPorts, AreListedWithTheirRoutableGids) {
     EXPECT_EQ(port.link_layer + ' ' + port.state + ' ' + port.gid_type, "Ethernet active RoCE v2");
     EXPECT_EQ(port.gid_index, 1);
     EXPECT_GT(port.gbit_per_s, 0);
-    EXPECT_EQ(port.obstacle, "");
+    EXPECT_EQ(port.reason, "");
   }
   EXPECT_EQ(listed, Names({"rxe0:1 ::ffff:10.77.0.1", "rxe1:1 ::ffff:10.77.0.2",
                            "rxe2:1 ::ffff:10.77.1.1", "rxe3:1 ::ffff:10.77.1.2"}));
@@ -135,7 +135,7 @@ TEST_F(GuestPorts, OnlyTheNamedOnesAreUsedAndTheyPairBySubnet) {
   expect_rails(loopback.server, {"rxe1:1 rxe0:1 rdmacm", "rxe3:1 rxe2:1 rdmacm"});
   expect_rdma_both_ways(loopback);
   for (const RdmaPort& port : loopback.client_context.rdma_ports()) {
-    EXPECT_EQ(port.obstacle.empty(), port.device == "rxe0" || port.device == "rxe2");
+    EXPECT_EQ(port.reason.empty(), port.device == "rxe0" || port.device == "rxe2");
   }
 }
 
@@ -169,7 +169,7 @@ TEST_F(GuestPorts, TheEnvironmentGivesTheGidIndex) {
 TEST_F(GuestPorts, AGidIndexWithNoGidIsNamedAndTcpTakesOver) {
   const Loopback loopback(over("verbs,tcp", {.gid_index = 77}), over("verbs,tcp"));
   expect_tcp_and_a_reason(loopback);
-  EXPECT_TRUE(contains(loopback.client_context.rdma_ports().at(0).obstacle, {"77"}));
+  EXPECT_TRUE(contains(loopback.client_context.rdma_ports().at(0).reason, {"77"}));
 }
 
 // The traffic classes of the RoCE packets that arrive at one of the guest's links during `send`.
@@ -221,7 +221,7 @@ TEST_F(GuestPorts, IfTheFirstIsDownAnotherIsTaken) {
   for (const RdmaPort& port : loopback.client_context.rdma_ports()) {
     if (port.device == "rxe0") {
       EXPECT_EQ(port.state, "down");
-      EXPECT_TRUE(contains(port.obstacle, {"down"}));
+      EXPECT_TRUE(contains(port.reason, {"down"}));
     }
   }
 }

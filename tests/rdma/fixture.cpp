@@ -28,7 +28,7 @@ void GuestTest::SetUp() {
 
 RdmaPort first_port() {
   for (const RdmaPort& port : Context().rdma_ports()) {
-    if (port.obstacle.empty()) {
+    if (port.reason.empty()) {
       return port;
     }
   }

@@ -142,7 +142,7 @@ TEST_F(GidTable, RoceV2IsChosenOverV1OfTheSameAddress) {
 TEST_F(GidTable, AnEmptyOneIsAnObstacle) {
   const RdmaPort port = port_with({});
   EXPECT_EQ(port.gid_index, -1);
-  EXPECT_TRUE(contains(port.obstacle, {"GID"}));
+  EXPECT_TRUE(contains(port.reason, {"GID"}));
 }
 
 // Only index 1 exists in the kernel, so a rail that took any other would fail.

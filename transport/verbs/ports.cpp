@@ -267,7 +267,7 @@ std::vector<Port> find_ports(const RdmaOptions& options, bool ipv4, const NicOpe
       port.nic = nic ? *nic : nullptr;
       port.info.device = device->name;
       port.info.port = number;
-      port.info.obstacle = nic ? examine(port, options, ipv4) : nic.status().message();
+      port.info.reason = nic ? examine(port, options, ipv4) : nic.status().message();
     }
   }
   // Hosts that are built alike then list their ports alike.

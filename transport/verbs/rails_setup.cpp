@@ -66,8 +66,8 @@ void Rails::on_greeting(bool peer_wants) {
   fresh_ports_ = query_ports();
   fresh_until_ = Clock::now() + fresh_time;
   for (const Port& port : fresh_ports_) {
-    if (!port.info.obstacle.empty()) {
-      note_setback(fmt::format("{}:{}: {}", port.info.device, port.info.port, port.info.obstacle));
+    if (!port.info.reason.empty()) {
+      note_setback(fmt::format("{}:{}: {}", port.info.device, port.info.port, port.info.reason));
     } else if (own_ports_.size() < max_ports) {
       own_ports_.push_back(port.address);
     }
@@ -108,7 +108,7 @@ Rail* Rails::make_rail(std::size_t port, const PortAddress& peer, std::uint32_t 
     fresh_until_ = Clock::now() + fresh_time;
   }
   const auto found = std::find_if(fresh_ports_.begin(), fresh_ports_.end(), [&](const Port& each) {
-    return each.info.obstacle.empty() && each.address.name == own_ports_[port].name;
+    return each.info.reason.empty() && each.address.name == own_ports_[port].name;
   });
   if (found == fresh_ports_.end()) {
     return nullptr;
