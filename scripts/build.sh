@@ -4,9 +4,16 @@
 release=$build_root/release
 all_parts=(-Dcommand=enabled -Dexamples=enabled -Dtests=enabled)
 quick_tests=(--no-suite slow --no-suite rdma --no-suite cuda)
+# The simulator, whose tests are the suite `core`, has one thread.
+tsan_tests=("${quick_tests[@]}" --no-suite core)
 cuda_tests=(--suite cuda --no-suite rdma)
 # What `meson test` runs under, if anything.
 test_launcher=()
+
+# if_brief TEXT: prints it if the longest variants of tests are to be left out.
+if_brief() {
+  [[ -z ${DEV_BRIEF:-} ]] || echo "$1"
+}
 
 # configure FOLDER OPTION...: does nothing if the build has these options already.
 configure() {
@@ -53,7 +60,8 @@ run_meson_tests() {
   local folder=$1 status=0
   shift
   python3 "$root/scripts/count_tests.py" clear "$folder"
-  "${test_launcher[@]}" meson test -C "$folder" --print-errorlogs "$@" || status=$?
+  "${test_launcher[@]}" meson test -C "$folder" --print-errorlogs \
+    ${LEFT_OUT:+"--wrapper=$root/scripts/leave-out.sh"} "$@" || status=$?
   python3 "$root/scripts/count_tests.py" meson "$folder" --status "$status"
 }
 
@@ -78,7 +86,9 @@ configure_asan() {
   # Some tests preload a shim, which then comes before the sanitizer's own library.
   export ASAN_OPTIONS="detect_stack_use_after_return=1:verify_asan_link_order=0:${ASAN_OPTIONS:-}"
   export UBSAN_OPTIONS="halt_on_error=1:print_stacktrace=1:${UBSAN_OPTIONS:-}"
-  configure_sanitized asan address,undefined -Dcommand=enabled -Dexamples=disabled -Dtests=enabled
+  local command=enabled
+  [[ -z ${DEV_BRIEF:-} ]] || command=disabled
+  configure_sanitized asan address,undefined "-Dcommand=$command" -Dexamples=disabled -Dtests=enabled
 }
 
 configure_tsan() {
@@ -96,7 +106,9 @@ configure_tsan() {
 run_sanitized() {
   # These routes run the same code as their twins on another transport.
   local twins='*/unix_*:*/tcp_cma_*:*/tcp_mapped_*:*/tcp_local_*:*/shm_lanes_*'
-  GTEST_FILTER=${GTEST_FILTER:-"-$twins:${also_left_out:-}"} \
+  # These run the same code as their smaller kin, only more often.
+  local bulky='*.ManyScatteredPieces*:*.AHundredThousand*:*.AThousandWrites*:*UpToTheLimit'
+  LEFT_OUT=$twins:${also_left_out:-}:$(if_brief "$bulky") \
     run_meson_tests "$build_root/$1" --timeout-multiplier 3 "${@:2}"
 }
 

@@ -9,7 +9,8 @@ python_package=$release/python
 
 # For PyTorch's Python if there is one, so that the tests can use both.
 need_python_module_tools() {
-  local interpreter='' wanted=(nanobind==3.1.0)
+  # Meson 1.0 needs distutils, which only setuptools still has.
+  local interpreter='' wanted=(nanobind==3.1.0 setuptools)
   if need_torch; then
     interpreter=$torch_python
   else

@@ -18,6 +18,7 @@ from pathlib import Path
 from count_tests import Tally
 
 SOFT_RDMA = Path(__file__).with_name("soft-rdma.sh")
+LEAVE_OUT = Path(__file__).with_name("leave-out.sh")
 # The tests divide their volumes by this, and multiply their deadlines.
 GUEST_SLOWDOWN = 10
 # One for each of the guest's cores.
@@ -65,7 +66,8 @@ class Test:
         settings = [f"{name}={value}" for name, value in self.environment.items()]
         report = [f"--gtest_output=xml:{self.result('.xml')}"] if self.gtest else []
         limit = ["timeout", "--kill-after=10", str(self.seconds)]
-        words = ["env", f"--chdir={self.folder}", *settings, *self.command, *report]
+        wrapper = [str(LEAVE_OUT)] if self.gtest and os.environ.get("LEFT_OUT") else []
+        words = ["env", f"--chdir={self.folder}", *settings, *wrapper, *self.command, *report]
         return shlex.join(["run", str(self.result()), *limit, *words])
 
 

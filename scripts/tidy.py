@@ -80,6 +80,8 @@ def check(batch: Batch) -> str:
         unit = Path(scratch, "unit.cpp")
         unit.write_text("".join(f'#include "{file}"\n' for file in batch.files))
         extra = ["-ferror-limit=0", "-Wno-unknown-warning-option"]
+        # Python 3.13 cannot tell that clang 14 has these.
+        extra.append("-D_Py_USE_GCC_BUILTIN_ATOMICS=1")
         command = ["clang-tidy", "--quiet", str(unit), "--", *batch.flags, *extra]
         run = subprocess.run(command, capture_output=True, text=True, check=False)
     if run.returncode == 0:

@@ -37,7 +37,8 @@ build_torch_backend() {
   printf '[build]\nbuild_base=%s\n[egg_info]\negg_base=%s\n' "$build_root/setuptools" \
     "$build_root" >"$settings"
   rm -rf "$build_root"/setuptools/lib.*
-  DIST_EXTRA_CONFIG=$settings install_beside "$torch_python" "$torch_backend" \
+  CXXFLAGS="${CXXFLAGS:-} $(if_brief -O0)" DIST_EXTRA_CONFIG=$settings \
+    install_beside "$torch_python" "$torch_backend" \
     --no-build-isolation "$root/integrations/torch"
 }
 

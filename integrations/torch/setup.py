@@ -4,6 +4,7 @@ It goes through setuptools because PyTorch brings that, so pip needs nothing mor
 """
 
 import hashlib
+import os
 import re
 import shutil
 import subprocess
@@ -51,7 +52,10 @@ class BuildWithMeson(build_ext):  # type: ignore[misc, unused-ignore]
             sys.exit(f"tensorwire_torch needs {' and '.join(missing)}; see docs/pytorch.md")
         built_for = f"{torch.__version__} {torch.version.git_version}"
         options = [f"-D{option}" for option in (*OPTIONS, *cuda_options())]
-        key = hashlib.sha256(repr([built_for, torch.__file__, options]).encode()).hexdigest()
+        # Meson reads these once, so each set of them has a build of its own.
+        variables = [os.environ.get(name, "").strip() for name in ("CXX", "CXXFLAGS", "LDFLAGS")]
+        inputs = repr([built_for, torch.__file__, options, variables])
+        key = hashlib.sha256(inputs.encode()).hexdigest()
         folder = Path(self.build_temp, key[:12])
         if not (folder / "build.ninja").exists():
             subprocess.run(["meson", "setup", *options, folder, ROOT], check=True)

@@ -15,5 +15,6 @@ test(
     dependencies: [gtest_main_dep, threads_dep, dl_dep, module_deps],
   ),
   protocol: 'gtest',
+  suite: 'core',
   timeout: 300,
 )

@@ -184,6 +184,8 @@ def git_url(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", ["shared", "static"])
 def test_a_program_builds_with_a_subproject_from_a_git_url(git_url, consumer, kind):
+    if kind == "static" and os.environ.get("DEV_BRIEF"):
+        pytest.skip("DEV_BRIEF is set, and other tests build the static library")
     (consumer / "subprojects").mkdir()
     (consumer / "subprojects/tensorwire.wrap").write_text(
         f"[wrap-git]\nurl = {git_url}\nrevision = HEAD\n[provide]\ndependency_names = tensorwire\n"
