@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from xml.etree import ElementTree
 
-MESON_LOG = "meson-logs/testlog.json"
+# A wrapper puts its name in the log's.
+MESON_LOGS = "meson-logs/testlog*.json"
 
 
 @dataclass
@@ -79,14 +80,14 @@ def meson_reports(build: Path) -> dict[str, Path | None]:
 
 def clear(build: Path) -> None:
     """Removes the last run's reports, which a crash would otherwise leave to be counted again."""
-    for report in [build / MESON_LOG, *meson_reports(build).values()]:
+    for report in [*build.glob(MESON_LOGS), *meson_reports(build).values()]:
         if report is not None:
             report.unlink(missing_ok=True)
 
 
 def add_meson_run(tally: Tally, build: Path) -> None:
-    log = build / MESON_LOG
-    if not log.exists():
+    log = next(build.glob(MESON_LOGS), None)
+    if log is None:
         return
     reports = meson_reports(build)
     for line in log.read_text().splitlines():
