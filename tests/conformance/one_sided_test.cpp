@@ -11,6 +11,8 @@ namespace tensorwire::test {
 namespace {
 
 ExposureToken offer(Side& side, const Exposable& owned, const ExposeOptions& options) {
+  // An exposure that is not revoked outlasts the script.
+  side.keep(owned.memory);
   const ExposureToken token = *side.pipe().expose(owned.region, options);
   require(side.pipe().write({token.bytes()}, patiently()), "sending the token");
   return token;

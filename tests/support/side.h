@@ -73,6 +73,8 @@ class Side {
   /// Memory of the route's kinds: filled with the seed's pattern, and with scribble.
   Payload source(const Sizes& sizes, Seed seed);
   Payload destination(const Sizes& sizes);
+  /// Holds the memory until the context has closed.
+  void keep(const Memory& memory) { kept_.push_back(memory); }
 
   /// Blocking calls. `receive` checks the descriptor, then does as `take`: reads, and checks bytes.
   Verdict send(const Sizes& sizes, Seed seed);
@@ -126,6 +128,7 @@ class Side {
   std::mutex mutex_;
   std::vector<Operation> operations_;
   std::vector<Payload> destinations_;
+  Payload kept_;
   std::atomic<bool> callback_running_ = false;
   // Only callbacks touch these, and with no lock, so that ThreadSanitizer checks their ordering.
   std::size_t callbacks_fired_ = 0;
