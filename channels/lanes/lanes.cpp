@@ -7,7 +7,7 @@
 #include <deque>
 
 #include "channels/lanes/lane.h"
-#include "core/base/handle_table.h"
+#include "channels/source_table.h"
 #include "core/runtime/lane_desk.h"
 #include "platform/interfaces.h"
 #include "platform/socket.h"
@@ -131,8 +131,7 @@ class Lanes final : public Channel, private Lane::Owner {
   }
 
   bool offer(Transfer& source, ByteBuffer& to) override {
-    source.handle = sources_.add({source.data, source.length});
-    to.put(source.handle);
+    sources_.offer(source, to);
     return true;
   }
 
@@ -141,7 +140,7 @@ class Lanes final : public Channel, private Lane::Owner {
   // A lane has no framing, so zeros take the place of what was withdrawn. They can overtake the
   // notice, which goes by another connection.
   void withdraw(Transfer& source, std::uint64_t /*notice*/) override {
-    sources_.find(source.handle)->data = nullptr;
+    sources_.withdraw(source);
     for (Lane& lane : lanes_) {
       for (std::size_t index = 0; index < lane.owed.size(); ++index) {
         if (lane.owed[index].handle == source.handle) {
@@ -156,15 +155,15 @@ class Lanes final : public Channel, private Lane::Owner {
   }
 
   void release(Transfer& source) override {
-    if (sources_.find(source.handle)->pulls != 0) {
+    if (sources_.is_being_pulled(source)) {
       host().fault().breach("it ended a message while still receiving it");
       close_lanes();
     }
-    sources_.remove(source.handle);
+    sources_.remove(source);
   }
 
   [[nodiscard]] bool check(Bytes offer, std::uint64_t /*length*/) const noexcept override {
-    return offer.size() == sizeof(std::uint64_t);
+    return SourceTable::is_offer(offer);
   }
 
   void fetch(Transfer& target) noexcept override {
@@ -173,18 +172,12 @@ class Lanes final : public Channel, private Lane::Owner {
   }
 
  private:
-  struct Source {
-    const std::byte* data;
-    std::size_t length;
-    std::size_t pulls = 0;
-  };
-
   void wake() noexcept override {
     host().want_work();
     host().io().activate();
   }
   void on_sent(std::uint64_t handle) noexcept override {
-    --sources_.find(handle)->pulls;
+    sources_.end_pull(handle);
     used_ = true;
   }
   void on_received(const Stripe& stripe) override {
@@ -383,9 +376,9 @@ class Lanes final : public Channel, private Lane::Owner {
         std::clamp(target.length / count_ + 1, min_lane_stripe_bytes, max_lane_stripe_bytes));
     Lane& lane = lanes_[index];
     lane.expected.make_room();
-    host().send(pull, bytes_of(StripedPull{invitation_.set, index,
-                                           ByteReader(target.offer).get<std::uint64_t>(),
-                                           target.offset + rest.offset, length}));
+    host().send(pull,
+                bytes_of(StripedPull{invitation_.set, index, SourceTable::handle_in(target.offer),
+                                     target.offset + rest.offset, length}));
     lane.expected.push({rest.target, rest.offset, length});
     lane.expected_bytes += length;
     rest.offset += length;
@@ -399,17 +392,13 @@ class Lanes final : public Channel, private Lane::Owner {
     if (asked.set != invitation_.set || lanes_.empty()) {
       return;  // The peer is about to hear that the set has gone.
     }
-    Source* source = sources_.find(asked.handle);
-    if (source == nullptr || asked.lane >= lanes_.size() || asked.length == 0 ||
-        asked.offset > source->length || asked.length > source->length - asked.offset) {
+    if (asked.lane >= lanes_.size() || !sources_.covers(asked.handle, asked.offset, asked.length)) {
       host().fault().breach("it pulled bytes that were not offered");
     } else if (lanes_[asked.lane].owed.size() >= max_pulls_per_lane) {
       host().fault().breach("it has more than {} pulls unanswered on a lane", max_pulls_per_lane);
     } else {
-      lanes_[asked.lane].owed.push({asked.handle,
-                                    source->data != nullptr ? source->data + asked.offset : nullptr,
-                                    asked.length});
-      ++source->pulls;
+      lanes_[asked.lane].owed.push(
+          {asked.handle, sources_.begin_pull(asked.handle, asked.offset), asked.length});
     }
   }
 
@@ -432,7 +421,7 @@ class Lanes final : public Channel, private Lane::Owner {
   int failures_ = 0;
   std::string last_failure_;
 
-  HandleTable<Source> sources_;
+  SourceTable sources_;
   Queue<Transfer> new_;
   std::deque<Stripe> waiting_;
 };

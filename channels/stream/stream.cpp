@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "core/base/handle_table.h"
+#include "channels/source_table.h"
 #include "core/base/queue.h"
 
 namespace tensorwire::detail {
@@ -43,15 +43,14 @@ class Stream final : public Channel {
   }
 
   bool offer(Transfer& source, ByteBuffer& to) override {
-    source.handle = sources_.add({source.data, source.length});
-    to.put(source.handle);
+    sources_.offer(source, to);
     return true;
   }
 
   bool share(Transfer& source, ByteBuffer& to) override { return offer(source, to); }
 
   void withdraw(Transfer& source, std::uint64_t /*notice*/) override {
-    sources_.find(source.handle)->data = nullptr;
+    sources_.withdraw(source);
     for (std::size_t index = 0; index < owed_.size(); ++index) {
       if (owed_[index].handle == source.handle &&
           std::exchange(owed_[index].next, nullptr) != nullptr && index < staged_ &&
@@ -63,25 +62,21 @@ class Stream final : public Channel {
 
   void release(Transfer& source) override {
     retire_sent_chunks();
-    if (sources_.find(source.handle)->pulls != 0) {
+    if (sources_.is_being_pulled(source)) {
       host().fault().breach("it ended a message while still receiving it");
     }
-    sources_.remove(source.handle);
+    sources_.remove(source);
   }
 
   void on_control(std::uint64_t handle, Bytes body) override {
     ByteReader reader(body);
     const auto pull = reader.get<Pull>();
-    Source* source = sources_.find(handle);
-    if (!reader.finished() || source == nullptr || pull.length == 0 ||
-        pull.offset > source->length || pull.length > source->length - pull.offset) {
+    if (!reader.finished() || !sources_.covers(handle, pull.offset, pull.length)) {
       host().fault().breach("it pulled bytes that were not offered");
     } else if (owed_.size() - staged_ >= max_pulls) {
       host().fault().breach("it has more than {} pulls unanswered", max_pulls);
     } else {
-      owed_.push(
-          {handle, source->data != nullptr ? source->data + pull.offset : nullptr, pull.length});
-      ++source->pulls;
+      owed_.push({handle, sources_.begin_pull(handle, pull.offset), pull.length});
       host().want_output();
     }
   }
@@ -118,7 +113,7 @@ class Stream final : public Channel {
   // The receiver's side.
 
   [[nodiscard]] bool check(Bytes offer, std::uint64_t /*length*/) const noexcept override {
-    return offer.size() == sizeof(std::uint64_t);
+    return SourceTable::is_offer(offer);
   }
 
   void fetch(Transfer& target) noexcept override {
@@ -152,13 +147,6 @@ class Stream final : public Channel {
   }
 
  private:
-  struct Source {
-    /// Null once it has been withdrawn.
-    const std::byte* data;
-    std::size_t length;
-    std::size_t pulls = 0;
-  };
-
   struct Owed {
     std::uint64_t handle = 0;
     const std::byte* next = nullptr;
@@ -171,20 +159,20 @@ class Stream final : public Channel {
     for (; staged_ != 0 && owed_.front().left == 0 &&
            owed_.front().end_in_batch <= batch_size_ - output_->left();
          --staged_, owed_.pop()) {
-      --sources_.find(owed_.front().handle)->pulls;
+      sources_.end_pull(owed_.front().handle);
     }
   }
 
   void pull() {
     for (; !waiting_.empty() && pulls_ < max_pulls; ++pulls_) {
       const Transfer& target = *waiting_.first();
-      host().send(ByteReader(target.offer).get<std::uint64_t>(),
+      host().send(SourceTable::handle_in(target.offer),
                   bytes_of(Pull{target.offset, target.length}));
       pulled_.push(*waiting_.pop());
     }
   }
 
-  HandleTable<Source> sources_;
+  SourceTable sources_;
   Ring<Owed> owed_;
   /// How many of `owed_` have a chunk in the batch.
   std::size_t staged_ = 0;
