@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "batch_timer.h"
 #include "callback_chain.h"
 
 namespace tensorwire::perf {
@@ -13,14 +14,12 @@ class Sender {
 
   Timing run(Clock::duration duration) && {
     chain_.run([this, duration] {
-      start_ = Clock::now();
-      batch_start_ = start_;
-      end_ = start_ + duration;
+      timer_.start(duration);
       for (std::size_t i = 0; i < payload_.layout().window; ++i) {
         send();
       }
     });
-    return std::move(timing_);
+    return std::move(timer_).timing();
   }
 
  private:
@@ -29,24 +28,13 @@ class Sender {
   }
 
   void on_sent() {
-    if (--left_in_batch_ == 0) [[unlikely]] {
-      end_batch();
-    }
-    if (!stopped_) {
+    timer_.count();
+    if (!timer_.expired()) [[likely]] {
       send();
-    }
-  }
-
-  void end_batch() {
-    const Clock::time_point now = Clock::now();
-    left_in_batch_ = payload_.layout().batch;
-    timing_.samples.record(Histogram::Duration(now - batch_start_) / left_in_batch_);
-    batch_start_ = now;
-    if (now >= end_ && !stopped_) {
-      stopped_ = true;
+    } else if (!std::exchange(stopped_, true)) {
       chain_.pipe().write({}, chain_.then([] {}));
       chain_.pipe().read_descriptor(chain_.then_with_descriptor([this](const Descriptor&) {
-        timing_.elapsed = Clock::now() - start_;
+        timer_.stop();
         chain_.pipe().read({}, chain_.then([] {}));
       }));
     }
@@ -54,11 +42,7 @@ class Sender {
 
   CallbackChain chain_;
   Payload& payload_;
-  Timing timing_;
-  Clock::time_point start_;
-  Clock::time_point batch_start_;
-  Clock::time_point end_;
-  std::size_t left_in_batch_ = payload_.layout().batch;
+  BatchTimer timer_{payload_.layout().batch};
   bool stopped_ = false;
 };
 

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "batch_timer.h"
 #include "callback_chain.h"
 #include "failure.h"
 #include "protocol.h"
@@ -24,54 +25,40 @@ class Caller {
 
   // Keeps the window full. Calls may end in any order, which matters only to a check.
   Timing stream(Clock::duration duration) && {
+    BatchTimer timer(payload_.layout().batch);
     CallbackChain chain(endpoint_);
     chain.run([&] {
-      start_clock(duration);
+      timer.start(duration);
       for (std::size_t i = 0; i < payload_.layout().window; ++i) {
-        keep_calling(chain);
+        keep_calling(chain, timer);
       }
     });
-    timing_.elapsed = Clock::now() - start_;
-    return std::move(timing_);
+    timer.stop();
+    return std::move(timer).timing();
   }
 
   Timing verify_in_rounds(Clock::duration duration) && {
     const std::size_t calls = std::min(payload_.layout().window, far_.slots);
-    start_clock(duration);
-    while (!stopped_) {
+    BatchTimer timer(calls);
+    timer.start(duration);
+    while (!timer.expired()) {
       if (gets_) {
         get_round(calls);
       } else {
         put_round(calls);
       }
-      end_batch(calls);
+      timer.end_batch();
     }
-    timing_.elapsed = Clock::now() - start_;
-    return std::move(timing_);
+    timer.stop();
+    return std::move(timer).timing();
   }
 
  private:
-  void start_clock(Clock::duration duration) {
-    start_ = Clock::now();
-    batch_start_ = start_;
-    end_ = start_ + duration;
-  }
-
-  void end_batch(std::size_t calls) {
-    const Clock::time_point now = Clock::now();
-    timing_.samples.record(Histogram::Duration(now - batch_start_) / calls);
-    batch_start_ = now;
-    stopped_ = now >= end_;
-  }
-
-  void keep_calling(CallbackChain& chain) {
-    auto callback = chain.then([this, &chain] {
-      if (--left_in_batch_ == 0) [[unlikely]] {
-        left_in_batch_ = payload_.layout().batch;
-        end_batch(left_in_batch_);
-      }
-      if (!stopped_) {
-        keep_calling(chain);
+  void keep_calling(CallbackChain& chain, BatchTimer& timer) {
+    auto callback = chain.then([this, &chain, &timer] {
+      timer.count();
+      if (!timer.expired()) {
+        keep_calling(chain, timer);
       }
     });
     if (gets_) {
@@ -143,12 +130,6 @@ class Caller {
   std::size_t far_slot_;
   std::vector<GetPiece> get_pieces_;
   std::vector<PutPiece> put_pieces_;
-  Timing timing_;
-  Clock::time_point start_;
-  Clock::time_point batch_start_;
-  Clock::time_point end_;
-  std::size_t left_in_batch_ = payload_.layout().batch;
-  bool stopped_ = false;
 };
 
 // Revokes when dropped, so that no byte lands in buffers that are then freed.
