@@ -4,17 +4,16 @@
 
 #include <sys/types.h>
 
-#include <cstdio>
 #include <map>
-#include <memory>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
+#include "support/child.h"
+
 namespace tensorwire::perf {
 
 using Words = std::vector<std::string>;
-using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
 
 struct Finished {
   /// The exit status, or 128 plus the signal.
@@ -31,11 +30,8 @@ struct Finished {
 class Command {
  public:
   explicit Command(Words arguments, Words settings = {});
-  Command(const Command&) = delete;
-  Command& operator=(const Command&) = delete;
-  ~Command();
 
-  [[nodiscard]] pid_t pid() const { return pid_; }
+  [[nodiscard]] pid_t pid() const { return child_.pid(); }
 
   /// The next line of standard output.
   std::string read_line();
@@ -45,9 +41,9 @@ class Command {
   Finished stop(int signal);
 
  private:
-  pid_t pid_ = -1;
-  File out_{nullptr, nullptr};
-  File err_{nullptr, nullptr};
+  test::Transcript out_;
+  test::Transcript err_;
+  test::Child child_;
 };
 
 Finished run(Words arguments, Words settings = {});

@@ -10,7 +10,7 @@ cli_tests = executable(
   'perf_test.cpp',
   'serve_test.cpp',
   cpp_args: '-DTENSORWIRE_COMMAND="@0@"'.format(tensorwire_command.full_path()),
-  dependencies: [command_dep, gtest_main_dep],
+  dependencies: [command_dep, test_support_dep],
   override_options: test_options,
 )
 
@@ -41,7 +41,7 @@ if have_cuda
       '-DSTANDIN_FOLDER="@0@"'.format(standin_dir),
       '-DTENSORWIRE_COMMAND="@0@"'.format(tensorwire_command.full_path()),
     ],
-    dependencies: [json_dep, gtest_main_dep],
+    dependencies: [json_dep, test_support_dep],
     override_options: test_options,
   )
   test(

@@ -50,7 +50,7 @@ Words long_run(const std::string& address) {
 // A TCP socket on loopback.
 class Socket {
  public:
-  [[nodiscard]] int fd() const { return fileno(file_.get()); }
+  [[nodiscard]] int fd() const { return file_.fd(); }
 
   void connect_to(const std::string& address) const {
     const sockaddr_in target = loopback(std::stoi(address.substr(address.rfind(':') + 1)));
@@ -75,7 +75,7 @@ class Socket {
     return address;
   }
 
-  File file_{fdopen(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "r+"), &std::fclose};
+  test::File file_{socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)};
 };
 
 void request(const Pipe& pipe, std::string_view text) {

@@ -5,11 +5,12 @@
 #include <chrono>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "support/checks.h"
+#include "support/child.h"
 #include "support/scale.h"
-#include "support/system.h"
 
 namespace tensorwire::test {
 
@@ -21,12 +22,10 @@ std::string example(std::string_view name);
 /// A running program, killed when dropped. Waiting too long for it throws.
 class Program {
  public:
-  explicit Program(CommandLine words);
-  Program(const Program&) = delete;
-  Program& operator=(const Program&) = delete;
-  ~Program();
+  explicit Program(CommandLine words)
+      : child_(std::move(words), own_environment(), output_, output_) {}
 
-  [[nodiscard]] pid_t pid() const { return pid_; }
+  [[nodiscard]] pid_t pid() const { return child_.pid(); }
 
   /// Waits for its line "listening on ADDRESS".
   std::string address();
@@ -36,11 +35,8 @@ class Program {
   Verdict exits_with(int status, Words words = {}, std::chrono::milliseconds timeout = patience());
 
  private:
-  bool read_more(std::chrono::milliseconds timeout);
-
-  pid_t pid_ = -1;
-  File pipe_;
-  std::string output_;
+  Transcript output_;
+  Child child_;
 };
 
 }  // namespace tensorwire::test

@@ -1,6 +1,7 @@
 test_support_lib = static_library(
   'test_support',
   'checks.cpp',
+  'child.cpp',
   'loopback.cpp',
   'memory.cpp',
   'peer.cpp',

@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "support/checks.h"
+#include "support/child.h"
 #include "support/scale.h"
 
 namespace tensorwire::test {
@@ -66,23 +67,13 @@ void run_guarded(const Peer::Body& body, const Link& link) {
 std::vector<std::string> peer_environment() {
   std::vector<std::string> variables{std::string(depth_variable) + '=' +
                                      std::to_string(depth() + 1)};
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view variable(*entry);
+  for (const std::string& variable : own_environment()) {
     // Sharding would hide the test from the peer, and its report would overwrite the parent's.
     if (!variable.starts_with("GTEST_") && !variable.starts_with(depth_variable)) {
       variables.emplace_back(variable);
     }
   }
   return variables;
-}
-
-std::vector<char*> pointers_to(std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  for (std::string& text : strings) {
-    pointers.push_back(text.data());
-  }
-  pointers.push_back(nullptr);
-  return pointers;
 }
 
 std::string contents(const File& file) {

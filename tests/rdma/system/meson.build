@@ -8,7 +8,7 @@ rdma_system_test = executable(
   '../../cli/command.cpp',
   cpp_args: '-DTENSORWIRE_COMMAND="@0@"'.format(tensorwire_command.full_path()),
   include_directories: include_directories('../../cli'),
-  dependencies: [command_dep, gtest_main_dep],
+  dependencies: [command_dep, test_support_dep],
   override_options: test_options,
 )
 
