@@ -11,6 +11,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "tensorwire/status.h"
+
 namespace tensorwire::test {
 
 std::vector<char*> pointers_to(std::vector<std::string>& words) {
@@ -33,7 +35,7 @@ File Transcript::open() {
 bool Transcript::read_more(std::chrono::milliseconds timeout) {
   pollfd readable{.fd = pipe_.fd(), .events = POLLIN, .revents = 0};
   if (checked(::poll(&readable, 1, static_cast<int>(timeout.count())), "poll") == 0) {
-    throw std::runtime_error("the program hangs, after printing: " + text);
+    throw std::runtime_error("the program hangs, after printing: " + escape(text));
   }
   std::array<char, 4096> more{};
   const int size = checked(static_cast<int>(::read(pipe_.fd(), more.data(), more.size())), "read");
