@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <utility>
 
-#include "endpoint.h"
 #include "histogram.h"
+#include "workload.h"
 
 namespace tensorwire::perf {
 
