@@ -102,21 +102,26 @@ configure_tsan() {
   configure_sanitized tsan thread -Dcommand=disabled -Dexamples=disabled -Dtests=enabled
 }
 
-# run_sanitized NAME [ARGS]
+# run_sanitized NAME [ARGS]: leaves out some cases beside those in $LEFT_OUT.
 run_sanitized() {
   # These routes run the same code as their twins on another transport.
   local twins='*/unix_*:*/tcp_cma_*:*/tcp_mapped_*:*/tcp_local_*:*/shm_lanes_*'
   # These run the same code as their smaller kin, only more often.
   local bulky='*.ManyScatteredPieces*:*.AHundredThousand*:*.AThousandWrites*:*UpToTheLimit'
-  LEFT_OUT=$twins:${also_left_out:-}:$(if_brief "$bulky") \
+  LEFT_OUT=$twins:${LEFT_OUT:-}:$(if_brief "$bulky") \
     run_meson_tests "$build_root/$1" --timeout-multiplier 3 "${@:2}"
+}
+
+# count_pytest COMMAND...: runs a command that starts pytest, and counts its cases.
+count_pytest() {
+  local report=$build_root/pytest.xml status=0
+  rm -f "$report"
+  "$@" -p no:cacheprovider --junitxml "$report" || status=$?
+  python3 "$root/scripts/count_tests.py" junit "$report" --status "$status"
 }
 
 # run_pytest FOLDER [ARGS]
 run_pytest() {
-  local report=$build_root/pytest.xml status=0
   need_python_tools
-  rm -f "$report"
-  "$tools/bin/pytest" -p no:cacheprovider --junitxml "$report" "$root/$1" "${@:2}" || status=$?
-  python3 "$root/scripts/count_tests.py" junit "$report" --status "$status"
+  count_pytest "$tools/bin/pytest" "$root/$1" "${@:2}"
 }

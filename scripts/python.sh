@@ -29,17 +29,13 @@ build_python() {
 }
 
 suite_python() {
-  local report=$build_root/pytest.xml status=0 python=$python_environment/bin/python
+  local python=$python_environment/bin/python
   need binutils ccache git python3-dev
   need_python_tools
   build_python tests/cuda/standin/libcuda.so.1
   if need_torch; then
     python=$torch_python
   fi
-  rm -f "$report"
-  PYTHONPATH=$python_package TENSORWIRE_BUILD=$release \
-    TENSORWIRE_INSTALLER=$tools/bin/python \
-    "$python" -m pytest -p no:cacheprovider --junitxml "$report" "$root/tests/python" "$@" ||
-    status=$?
-  python3 "$root/scripts/count_tests.py" junit "$report" --status "$status"
+  count_pytest env "PYTHONPATH=$python_package" "TENSORWIRE_BUILD=$release" \
+    "TENSORWIRE_INSTALLER=$tools/bin/python" "$python" -m pytest "$root/tests/python" "$@"
 }

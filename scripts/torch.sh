@@ -43,16 +43,13 @@ build_torch_backend() {
 }
 
 suite_torch() {
-  local report=$build_root/pytest-torch.xml status=0
   build_torch_backend
   need_host_tools
   install_beside "$torch_python" "$torch_extras" execnet==2.1.2 expecttest==0.3.0 \
     pytest-xdist==3.9.0
-  rm -f "$report"
   # Several at once, since many of the tests sleep.
-  PYTHONPATH=$torch_backend:$torch_extras:$root/tests/torch "$torch_python" -m pytest \
-    -p no:cacheprovider -n 4 --junitxml "$report" "$root/tests/torch" "$@" || status=$?
-  python3 "$root/scripts/count_tests.py" junit "$report" --status "$status"
+  count_pytest env "PYTHONPATH=$torch_backend:$torch_extras:$root/tests/torch" \
+    "$torch_python" -m pytest -n 4 "$root/tests/torch" "$@"
 }
 
 suite_torch-rdma() {
