@@ -3,15 +3,13 @@
 import os
 import signal
 import socket
-import subprocess
-import sys
 import threading
 
 import pytest
 import torch
 from namespaces import wait_until
 from torch.distributed import rpc
-from workers import PATIENCE, echo, never, on_workers
+from workers import PATIENCE, echo, never, on_workers, python
 
 NO_SHUTDOWN = """
 import os, sys, torch, tensorwire_torch
@@ -155,8 +153,7 @@ def test_a_handler_may_shut_its_own_worker_down(worker):
 
 
 def test_a_program_and_its_forked_child_may_exit_without_shutting_down(tmp_path):
-    command = [sys.executable, "-c", NO_SHUTDOWN, tmp_path / "store"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    done = python(NO_SHUTDOWN, tmp_path / "store")
     assert (done.returncode, done.stdout) == (3, "ended\n"), done.stderr
 
 

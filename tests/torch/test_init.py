@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -14,7 +12,7 @@ from tensorwire_torch import metrics
 from tensorwire_torch._devices import Seat, devices_of, faults, reply_map
 from torch import distributed
 from torch.distributed import rpc
-from workers import PATIENCE, echo, on_workers
+from workers import echo, on_workers, python
 
 STOCK_AFTER_IMPORT = """
 import sys, torch
@@ -28,13 +26,6 @@ assert isinstance(rpc.api._get_current_rpc_agent(), rpc.TensorPipeAgent)
 assert rpc.rpc_sync("alone", abs, args=(-2,)) == 2
 rpc.shutdown()
 """
-
-
-def python(*arguments, **settings):
-    command = [sys.executable, "-c", *map(str, arguments)]
-    return subprocess.run(
-        command, env=os.environ | settings, capture_output=True, text=True, timeout=PATIENCE
-    )
 
 
 def test_another_pytorch_is_an_error_at_import(tmp_path):

@@ -6,6 +6,8 @@ import importlib
 import inspect
 import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 import traceback
 from dataclasses import dataclass
@@ -97,6 +99,13 @@ def on_workers(size, statuses=None):
         return test
 
     return decorate
+
+
+def python(*arguments, **settings):
+    command = [sys.executable, "-c", *map(str, arguments)]
+    return subprocess.run(
+        command, env=os.environ | settings, capture_output=True, text=True, timeout=PATIENCE
+    )
 
 
 def echo(value):
