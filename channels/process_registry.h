@@ -15,7 +15,11 @@ template <typename Shared>
 class ProcessTrial {
  public:
   ProcessTrial() = default;
-  ~ProcessTrial() { take(key_); }
+  ~ProcessTrial() {
+    if (key_ != Token{}) {
+      take(key_);
+    }
+  }
   ProcessTrial(const ProcessTrial&) = delete;
   ProcessTrial& operator=(const ProcessTrial&) = delete;
 
@@ -28,11 +32,11 @@ class ProcessTrial {
     if (!key) {
       return host.refuse(key.status().message());
     }
-    key_ = *key;
     {
       const std::lock_guard lock(registry().mutex);
-      registry().entries.emplace(key_, own_);
+      registry().entries.emplace(*key, own_);
     }
+    key_ = *key;
     host.send(0, bytes_of(key_));
   }
 

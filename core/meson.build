@@ -40,4 +40,5 @@ library_sources += files(
   'runtime/pulse.cpp',
   'runtime/quick_callback.cpp',
   'runtime/settings.cpp',
+  'runtime/variables.cpp',
 )

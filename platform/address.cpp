@@ -12,6 +12,7 @@
 #include <memory>
 
 #include "platform/error.h"
+#include "platform/text.h"
 
 namespace tensorwire::detail {
 namespace {
@@ -25,6 +26,8 @@ Status malformed(std::string_view text, std::string_view why) {
                "the address \"{}\" is malformed: {}; give HOST:PORT, [IPV6]:PORT or unix:PATH",
                escape(text.substr(0, 2 * max_host_bytes)), why);
 }
+
+bool is_unix(std::string_view text) { return text.starts_with(unix_prefix); }
 
 SocketAddress unix_address(std::string_view name, std::size_t skipped) {
   sockaddr_un native{};
@@ -64,27 +67,40 @@ Result<Address> parse_address(std::string_view text) {
   if (text.find('\0') != std::string_view::npos) {
     return malformed(text, "it holds a NUL byte");
   }
-  if (text.starts_with(unix_prefix)) {
-    const std::string_view path = text.substr(unix_prefix.size());
+  std::string_view rest = trim(text);
+  if (is_unix(rest)) {
+    const std::string_view path = trim(rest.substr(unix_prefix.size()));
     if (path.empty() || path.size() > max_path_bytes) {
       return malformed(text, fmt::format("a socket's path has 1 to {} bytes", max_path_bytes));
     }
     return Address{.path = std::string(path)};
   }
-  if (text.find("://") != std::string_view::npos) {
-    return malformed(text, "it takes no scheme");
+  if (rest.find(',') != std::string_view::npos) {
+    return malformed(text, "a listener takes one address, and *:PORT means all of this host's");
   }
-  const std::size_t colon = text.rfind(':');
-  if (colon == std::string_view::npos || text.ends_with(']')) {
-    return malformed(text, "it has no port");
+  if (const std::size_t length = rest.find("://"); length != std::string_view::npos) {
+    if (normalise(rest.substr(0, length)) != "tcp") {
+      return malformed(text, "its only scheme is tcp://, from which every faster path is found");
+    }
+    rest.remove_prefix(length + std::string_view("://").size());
+    rest.remove_suffix(rest.ends_with('/') ? 1 : 0);
+  }
+  const std::size_t colon = rest.rfind(':');
+  if (colon == std::string_view::npos || rest.ends_with(']')) {
+    return malformed(text,
+                     rest.starts_with('/') ? "a path needs unix: before it" : "it has no port");
   }
   Address address;
-  const std::string_view port = text.substr(colon + 1);
+  const std::string_view port = trim(rest.substr(colon + 1));
   const auto [end, failure] = std::from_chars(port.data(), port.data() + port.size(), address.port);
   if (failure != std::errc() || end != port.data() + port.size()) {
     return malformed(text, "its port is not a number from 0 to 65535");
   }
-  std::string_view host = text.substr(0, colon);
+  std::string_view host = trim(rest.substr(0, colon));
+  if (host.find_first_of(white_space) != std::string_view::npos ||
+      host.find(';') != std::string_view::npos) {
+    return malformed(text, "it holds a space or a semicolon, and a list is joined by commas");
+  }
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
   if (bracketed) {
     host = host.substr(1, host.size() - 2);
@@ -92,7 +108,7 @@ Result<Address> parse_address(std::string_view text) {
     return malformed(text, "an IPv6 address goes in brackets");
   }
   if (host.empty()) {
-    return malformed(text, "it has no host");
+    return malformed(text, "it has no host, and a listener on every address is *:PORT");
   }
   const auto odd = [](char c) { return c <= ' ' || c > '~' || std::strchr("[]/,\\\"", c); };
   if (host.size() > max_host_bytes || std::any_of(host.begin(), host.end(), odd)) {
@@ -109,19 +125,25 @@ Result<Address> parse_address(std::string_view text) {
 }
 
 Result<std::vector<Address>> parse_addresses(std::string_view text) {
+  // A path may hold commas.
+  const std::vector entries = is_unix(trim(text)) ? std::vector{text} : split_list(text);
+  if (entries.empty()) {
+    return malformed(text, "it is empty");
+  }
   std::vector<Address> addresses;
-  for (std::size_t start = 0; start <= text.size();) {
-    const std::size_t end =
-        text.starts_with(unix_prefix) ? text.size() : std::min(text.find(',', start), text.size());
-    Result<Address> address = parse_address(text.substr(start, end - start));
+  for (const std::string_view entry : entries) {
+    Result<Address> address = parse_address(entry);
     if (!address) {
       return address.status();
     }
-    if (start != 0 && !address->path.empty()) {
+    if (entries.size() > 1 && !address->path.empty()) {
       return malformed(text, "a list cannot hold a Unix address");
     }
+    if (address->path.empty() && address->port == 0) {
+      return error(Code::invalid_argument,
+                   "the address \"{}\" has port 0, which only a listener may give", escape(entry));
+    }
     addresses.push_back(std::move(*address));
-    start = end + 1;
   }
   return addresses;
 }
@@ -157,12 +179,17 @@ Result<std::vector<SocketAddress>> resolve(const Address& address) {
     return std::vector{*literal};
   }
   std::vector<SocketAddress> found;
+  errno = 0;
   const int outcome = look_up(address, 0, found);
-  if (found.empty()) {
-    const std::string why = outcome == EAI_SYSTEM ? describe_errno(errno) : ::gai_strerror(outcome);
-    return error(Code::unreachable, "cannot resolve \"{}\": {}", address.host, why);
+  const int number = outcome == EAI_MEMORY ? ENOMEM : errno;
+  if (!found.empty()) {
+    return found;
   }
-  return found;
+  const std::string what = fmt::format("cannot resolve \"{}\"", address.host);
+  // With no descriptor to read its files by, glibc may say that the name does not exist.
+  return outcome == EAI_SYSTEM || is_shortage(number)
+             ? os_error(Code::unreachable, what, number)
+             : error(Code::unreachable, "{}: {}", what, ::gai_strerror(outcome));
 }
 
 SocketAddress abstract_address(std::string_view name) { return unix_address(name, 1); }

@@ -31,9 +31,10 @@ struct SocketAddress {
   }
 };
 
+/// "HOST:PORT", "[IPV6]:PORT" or "unix:PATH". White space round it, and "tcp://", are dropped.
 Result<Address> parse_address(std::string_view text);
 
-/// One address, or several with a host and a port that are joined by commas.
+/// What to dial: one address, or several with a host and a port that are joined by commas.
 Result<std::vector<Address>> parse_addresses(std::string_view text);
 
 /// In the form that `parse_address` takes.

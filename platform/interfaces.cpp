@@ -66,6 +66,45 @@ bool is_own_name(const std::string& host, bool qualified) {
          !host.ends_with(".localhost") && ::strncasecmp(host.c_str(), "localhost", 9) != 0;
 }
 
+/// Calls `visit(interface, address)` for each IP address of an interface that is up, loopback
+/// addresses aside, with this port in it. Gives false, and `errno`, if they cannot be listed.
+template <typename Visit>
+bool for_each_address(in_port_t port, Visit visit) {
+  ifaddrs* first = nullptr;
+  if (::getifaddrs(&first) != 0) {
+    return false;
+  }
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, ::freeifaddrs);
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
+    if ((family != AF_INET && family != AF_INET6) || (entry->ifa_flags & IFF_UP) == 0) {
+      continue;
+    }
+    SocketAddress address;
+    address.length = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+    std::memcpy(address.get(), entry->ifa_addr, address.length);
+    // The port lies at the same place in both families.
+    reinterpret_cast<sockaddr_in*>(address.get())->sin_port = port;
+    if (!is_loopback(address)) {
+      visit(*entry, address);
+    }
+  }
+  return true;
+}
+
+/// That of IPv6, which takes IPv4 too; and that of IPv4, for a host without IPv6.
+Result<std::vector<SocketAddress>> wildcards(std::uint16_t port) {
+  std::vector<SocketAddress> found;
+  for (const char* host : {"::", "0.0.0.0"}) {
+    Result<std::vector<SocketAddress>> wildcard = resolve({.host = host, .port = port});
+    if (!wildcard) {
+      return wildcard;
+    }
+    found.push_back(wildcard->front());
+  }
+  return found;
+}
+
 }  // namespace
 
 bool is_loopback(const SocketAddress& address) noexcept {
@@ -85,33 +124,23 @@ std::vector<std::string> reachable_addresses(const SocketAddress& bound) {
   }
   const in_port_t port = as_v4(bound).sin_port;
   const std::vector<std::string> defaults = default_interfaces();
-  ifaddrs* first = nullptr;
-  if (::getifaddrs(&first) != 0) {
-    return {};
-  }
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, ::freeifaddrs);
-
   using Rank = std::tuple<bool, bool, bool, bool>;
   std::vector<std::pair<Rank, std::string>> found;
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
-    if ((family != AF_INET && family != bound.family()) || (entry->ifa_flags & IFF_UP) == 0) {
-      continue;
-    }
-    SocketAddress address;
-    address.length = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-    std::memcpy(address.get(), entry->ifa_addr, address.length);
-    // The port lies at the same place in both families.
-    reinterpret_cast<sockaddr_in*>(address.get())->sin_port = port;
-    // A link-local address needs the peer's own name for the interface.
-    if (!is_loopback(address) &&
-        (family == AF_INET || !IN6_IS_ADDR_LINKLOCAL(&as_v6(address).sin6_addr))) {
-      const bool is_default =
-          std::find(defaults.begin(), defaults.end(), entry->ifa_name) != defaults.end();
-      found.emplace_back(Rank((entry->ifa_flags & IFF_LOOPBACK) != 0, !is_default,
-                              (entry->ifa_flags & IFF_RUNNING) == 0, family != bound.family()),
-                         to_string(address));
-    }
+  const bool listed =
+      for_each_address(port, [&](const ifaddrs& entry, const SocketAddress& address) {
+        const int family = address.family();
+        // A link-local address needs the peer's own name for the interface.
+        if (family == AF_INET ||
+            (family == bound.family() && !IN6_IS_ADDR_LINKLOCAL(&as_v6(address).sin6_addr))) {
+          const bool is_default =
+              std::find(defaults.begin(), defaults.end(), entry.ifa_name) != defaults.end();
+          found.emplace_back(Rank((entry.ifa_flags & IFF_LOOPBACK) != 0, !is_default,
+                                  (entry.ifa_flags & IFF_RUNNING) == 0, family != bound.family()),
+                             to_string(address));
+        }
+      });
+  if (!listed) {
+    return {};
   }
   std::stable_sort(found.begin(), found.end(),
                    [](const auto& one, const auto& other) { return one.first < other.first; });
@@ -127,25 +156,28 @@ std::vector<std::string> reachable_addresses(const SocketAddress& bound) {
   return addresses;
 }
 
+bool is_own_address(const SocketAddress& address) {
+  bool found = false;
+  for_each_address(as_v4(address).sin_port, [&](const ifaddrs&, const SocketAddress& own) {
+    found = found || to_string(own) == to_string(address);
+  });
+  return found;
+}
+
 Result<std::vector<SocketAddress>> addresses_to_bind(const Address& address) {
+  if (address.host == "*") {
+    return wildcards(address.port);
+  }
   Result<std::vector<SocketAddress>> found = resolve(address);
   // A longer name that does not resolve may be a typo, which must not open every interface.
-  if (resolve_literal(address) || !is_own_name(address.host, found.ok())) {
+  if (found.status().code() == Code::resource_exhausted || resolve_literal(address) ||
+      !is_own_name(address.host, found.ok())) {
     return found;
   }
   if (found) {
     std::erase_if(*found, is_loopback);
   }
-  if (found && !found->empty()) {
-    return found;
-  }
-  std::vector<SocketAddress> wildcards;
-  for (const char* host : {"::", "0.0.0.0"}) {
-    if (const auto wildcard = resolve_literal({.host = host, .port = address.port})) {
-      wildcards.push_back(*wildcard);
-    }
-  }
-  return wildcards;
+  return found && !found->empty() ? found : wildcards(address.port);
 }
 
 }  // namespace tensorwire::detail

@@ -14,8 +14,12 @@ namespace tensorwire::detail {
 /// there are none, and `errno` says why.
 std::vector<std::string> reachable_addresses(const SocketAddress& bound);
 
-/// What to bind for an address that the user gave. Whoever listens on this host's own name wants
-/// other hosts to come, so that means the wildcard if the name leads to loopback, or nowhere.
+/// Whether one of this host's interfaces, other than loopback, has this IP address.
+[[nodiscard]] bool is_own_address(const SocketAddress& address);
+
+/// What to bind for an address that the user gave. "*" is the wildcard. Whoever listens on this
+/// host's own name wants other hosts to come, so that means the wildcard too if the name leads to
+/// loopback, or nowhere.
 Result<std::vector<SocketAddress>> addresses_to_bind(const Address& address);
 
 }  // namespace tensorwire::detail

@@ -4,7 +4,6 @@
 
 #include <chrono>
 #include <condition_variable>
-#include <deque>
 #include <list>
 #include <mutex>
 
@@ -34,7 +33,8 @@ class Janitor {
  public:
   static Janitor& get() {
     // Never destroyed, since its thread may outlive `main`.
-    static auto* const janitor = new Janitor;
+    alignas(Janitor) static std::byte storage[sizeof(Janitor)];
+    static auto* const janitor = ::new (storage) Janitor;
     return *janitor;
   }
 
@@ -62,7 +62,7 @@ class Janitor {
     }
   }
 
-  std::deque<std::function<void()>> jobs;
+  std::list<std::function<void()>> jobs;
   std::list<Kept> kept;
 
  private:
@@ -70,7 +70,7 @@ class Janitor {
     std::unique_lock lock(mutex_);
     while (!retired_ && (!jobs.empty() || !kept.empty())) {
       {
-        std::deque<std::function<void()>> due = std::exchange(jobs, {});
+        std::list<std::function<void()>> due = std::exchange(jobs, {});
         std::list<Kept> freed;
         for (auto next = kept.begin(); next != kept.end();) {
           if (const auto entry = next++; entry->is_free()) {
@@ -101,7 +101,7 @@ class Janitor {
 
 }  // namespace
 
-void run(std::function<void()> job) noexcept {
+void run_function(std::function<void()> job) noexcept {
   Janitor::get().give([&](Janitor& janitor) { janitor.jobs.push_back(std::move(job)); });
 }
 

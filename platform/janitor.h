@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <new>
 
 #include "platform/fd.h"
 
@@ -10,7 +11,15 @@
 namespace tensorwire::detail::janitor {
 
 /// `job` must not throw. It is destroyed on that thread too.
-void run(std::function<void()> job) noexcept;
+void run_function(std::function<void()> job) noexcept;
+template <typename Job>
+void run(Job job) noexcept {
+  try {
+    run_function(std::move(job));
+  } catch (const std::bad_alloc&) {
+    return;
+  }
+}
 
 /// Holds `memory` until the other end of `socket` has shut it down or died.
 void keep_until_hang_up(Fd socket, std::shared_ptr<void> memory) noexcept;

@@ -8,6 +8,7 @@ library_sources += files(
   'mapping.cpp',
   'shared_library.cpp',
   'socket.cpp',
+  'text.cpp',
   'thread.cpp',
   'token.cpp',
   'wait.cpp',

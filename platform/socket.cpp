@@ -69,7 +69,24 @@ TcpEnd end_of(const Fd& socket, int (*get_name)(int, sockaddr*, socklen_t*)) {
   return end;
 }
 
+Status no_free_port(std::string_view what) {
+  return error(Code::resource_exhausted,
+               "{}: this host has no free port left; widen net.ipv4.ip_local_port_range", what);
+}
+
 }  // namespace
+
+Status connect_error(const SocketAddress& address, int number) {
+  const std::string what = escape(to_string(address));
+  if (number == EADDRNOTAVAIL) {
+    // This also means that there is no address to dial from, but then UDP has none either.
+    const Fd probe = open_socket(address.family(), SOCK_DGRAM);
+    if (probe && ::connect(probe.get(), address.get(), address.length) == 0) {
+      return no_free_port(what);
+    }
+  }
+  return os_error(Code::unreachable, what, number);
+}
 
 TcpEnd own_end(const Fd& socket) { return end_of(socket, ::getsockname); }
 
@@ -157,7 +174,8 @@ ssize_t receive_parts(const Fd& socket, std::span<const iovec> parts, Ancillary*
 Result<ListeningSocket> ListeningSocket::open(const Address& address) {
   const Result<std::vector<SocketAddress>> candidates = addresses_to_bind(address);
   if (!candidates) {
-    return Status(Code::invalid_argument, candidates.status().message());
+    const Status& why = candidates.status();
+    return why.code() == Code::unreachable ? Status(Code::invalid_argument, why.message()) : why;
   }
   Status failure;
   for (const SocketAddress& candidate : *candidates) {
@@ -175,8 +193,10 @@ Result<ListeningSocket> ListeningSocket::open(const Address& address) {
       }
       return socket;
     }
-    failure = os_error(Code::invalid_argument,
-                       fmt::format("cannot listen on {}", escape(to_string(candidate))), number);
+    const std::string what = fmt::format("cannot listen on {}", escape(to_string(candidate)));
+    failure = number == EADDRINUSE && address.path.empty() && address.port == 0
+                  ? no_free_port(what)
+                  : os_error(Code::invalid_argument, what, number);
     // Another address of the same name would leave two servers answering to it.
     if (number == EADDRINUSE) {
       break;

@@ -22,6 +22,9 @@ Fd accept_socket(const Fd& listening, SocketAddress& from);
 Fd copy_socket(const Fd& socket);
 bool open_socket_pair(int type, Fd& one, Fd& other);
 bool set_socket_option(const Fd& socket, int level, int name, int value);
+/// "ADDRESS: CAUSE", for the `errno` of a failed `connect`: `resource_exhausted` if this host is to
+/// blame, and otherwise `unreachable`.
+Status connect_error(const SocketAddress& address, int number);
 
 /// Sends `parts`, with a copy of the descriptor `attached` unless it is -1.
 ssize_t send_parts(const Fd& socket, std::span<const iovec> parts, int attached = -1);

@@ -29,14 +29,14 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
   explicit CudaIpc(PathHost& host)
       : GpuChannel(host),
         neighbour_(Neighbour::of(host)),
-        exports_(host),
+        exports_(std::make_shared<Exports>(host)),
         imports_(host, parting_),
         sender_(host, *this, gpu::Direction::between_devices, arena_slot_bytes),
         receiver_(host, *this) {}
 
   ~CudaIpc() override {
-    parting_->exports = exports_.take_all();
-    if (!parting_->exports.empty()) {
+    if (!exports_->empty()) {
+      parting_->exports = exports_;
       prepare_parting();
     }
   }
@@ -61,7 +61,7 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
       case share_close:
         return imports_.on_close(ByteReader(body).get<std::uint64_t>());
       case share_closed:
-        return exports_.on_closed(ByteReader(body).get<std::uint64_t>());
+        return exports_->on_closed(ByteReader(body).get<std::uint64_t>());
       default:
         return host().fault().breach("it sent cuda_ipc step {}", argument);
     }
@@ -100,7 +100,7 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
     const RegionMemory* region = source.region != nullptr ? source.region->memory.get() : nullptr;
     if (const std::optional<DevicePlace> place =
             region != nullptr && region->device_memory != nullptr && !source.region->was_exposed
-                ? exports_.offer(*region, source.data)
+                ? exports_->offer(*region, source.data)
                 : std::nullopt) {
       source.handle = in_region;
       to.put(*place);
@@ -119,12 +119,12 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
 
   void release(Transfer& source) override {
     if (source.handle == in_region) {
-      exports_.release(*source.region->memory);
+      exports_->release(*source.region->memory);
     } else {
       sender_.release(source.handle);
     }
   }
-  void forget(const RegionMemory& region) override { exports_.forget(region); }
+  void forget(const RegionMemory& region) override { exports_->forget(region); }
 
   // The receiver's side.
 
@@ -135,7 +135,7 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
  private:
   Result<std::byte*> acquire(std::size_t slot, int device) override {
     const Result<const Exports::Arena*> arena =
-        exports_.arena(device, slot_count * arena_slot_bytes);
+        exports_->arena(device, slot_count * arena_slot_bytes);
     if (!arena) {
       return arena.status();
     }
@@ -205,7 +205,7 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
 
   Neighbour& neighbour_;
   const std::shared_ptr<Parting> parting_ = std::make_shared<Parting>();
-  Exports exports_;
+  std::shared_ptr<Exports> exports_;
   Imports imports_;
   std::array<DevicePlace, slot_count> places_{};
   DeviceCopier copier_;

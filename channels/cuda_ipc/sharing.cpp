@@ -19,12 +19,11 @@ constexpr std::size_t max_imports = 16 * (max_exports + 16);
 
 Parting::~Parting() {
   ::shutdown(socket.get(), SHUT_WR);
-  if (exports.empty()) {
+  if (exports == nullptr) {
     return;
   }
-  auto kept = std::make_shared<decltype(exports)>(std::move(exports));
   // With no socket to tell of it, the peer never lets go, and the memory is kept for good.
-  janitor::keep_until_hang_up(std::move(socket), std::move(kept));
+  janitor::keep_until_hang_up(std::move(socket), std::move(exports));
 }
 
 std::optional<DevicePlace> Exports::offer(const RegionMemory& region, const std::byte* data) {
@@ -86,20 +85,6 @@ Result<const Exports::Arena*> Exports::arena(int device, std::size_t size) {
     arenas_.emplace(device, Arena{*memory, {++last_label_, 0, *handle}});
   }
   return &arenas_.at(device);
-}
-
-std::vector<std::shared_ptr<std::byte>> Exports::take_all() {
-  std::vector<std::shared_ptr<std::byte>> all;
-  for (auto& [id, entry] : regions_) {
-    all.push_back(std::move(entry.memory));
-  }
-  for (auto& [label, memory] : closing_) {
-    all.push_back(std::move(memory));
-  }
-  for (auto& [device, arena] : arenas_) {
-    all.push_back(std::move(arena.memory));
-  }
-  return all;
 }
 
 Imports::Import::~Import() {

@@ -31,7 +31,8 @@ struct Parting {
   Parting& operator=(const Parting&) = delete;
 
   Fd socket;
-  std::vector<std::shared_ptr<std::byte>> exports;
+  /// Null if the peer can have none open.
+  std::shared_ptr<void> exports;
 };
 
 class Exports {
@@ -51,8 +52,10 @@ class Exports {
   /// The pipe's own memory on a device, made on first use.
   Result<const Arena*> arena(int device, std::size_t size);
 
-  /// All that the peer may have open.
-  std::vector<std::shared_ptr<std::byte>> take_all();
+  /// Whether the peer can have nothing open.
+  [[nodiscard]] bool empty() const noexcept {
+    return regions_.empty() && closing_.empty() && arenas_.empty();
+  }
 
  private:
   struct Export {

@@ -15,7 +15,7 @@ namespace tensorwire::detail {
 /// turns, so one is copied to the device while the next is fetched. Small tensors share a slot.
 class Lander final : private FetchOwner {
  public:
-  explicit Lander(PathHost& host) noexcept : host_(host), reminder_(host) {}
+  explicit Lander(PathHost& host) : host_(host), reminder_(host) {}
 
   void land(Transfer& target) noexcept;
   /// Gives whether a copy is under way.

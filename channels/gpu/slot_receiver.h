@@ -20,7 +20,7 @@ class SlotReceiver final : private FetchOwner {
     ~Medium() = default;
   };
 
-  SlotReceiver(PathHost& host, Medium& medium) noexcept : host_(host), medium_(medium) {}
+  SlotReceiver(PathHost& host, Medium& medium) : host_(host), medium_(medium) {}
 
   /// The target's offer ends with the source's handle.
   void fetch(Transfer& target);

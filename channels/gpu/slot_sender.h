@@ -49,8 +49,7 @@ class SlotSender {
     ~Medium() = default;
   };
 
-  SlotSender(PathHost& host, Medium& medium, gpu::Direction direction,
-             std::size_t slot_bytes) noexcept
+  SlotSender(PathHost& host, Medium& medium, gpu::Direction direction, std::size_t slot_bytes)
       : host_(host),
         medium_(medium),
         reminder_(host),

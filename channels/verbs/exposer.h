@@ -12,7 +12,7 @@ namespace tensorwire::detail {
 /// is offered. Any other pins nothing until the peer asks for a segment of it.
 class Exposer {
  public:
-  Exposer(PathHost& host, Rails& rails) noexcept : host_(host), rails_(rails) {}
+  Exposer(PathHost& host, Rails& rails) : host_(host), rails_(rails) {}
 
   void offer(Transfer& source, ByteBuffer& to);
   void release(const Transfer& source) noexcept;

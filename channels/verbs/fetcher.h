@@ -15,7 +15,7 @@ namespace tensorwire::detail {
 class Fetcher {
  public:
   /// Its READs are tagged from `first_tag`, by slot.
-  Fetcher(PathHost& host, Rails& rails, std::size_t first_tag) noexcept
+  Fetcher(PathHost& host, Rails& rails, std::size_t first_tag)
       : host_(host), rails_(rails), first_tag_(first_tag) {}
 
   void fetch(Transfer& target) noexcept;

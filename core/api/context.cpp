@@ -29,7 +29,7 @@ Status Context::status() const {
   return core_ != nullptr ? core_->status() : detail::empty_handle("Context");
 }
 
-Result<Listener> Context::listen(std::string_view address) {
+Result<Listener> Context::listen(std::string_view address) try {
   if (Status usable = status(); !usable) {
     return usable;
   }
@@ -41,19 +41,25 @@ Result<Listener> Context::listen(std::string_view address) {
   if (!socket) {
     return socket.status();
   }
-  auto* listener = new detail::ListenerCore(*core_, std::move(*socket), !parsed->path.empty());
-  auto handle = std::make_shared<detail::ListenerHandle>(core_, *listener);
-  core_->driver().submit(detail::make_task([listener] { listener->open(); }));
+  auto listener =
+      std::make_unique<detail::ListenerCore>(*core_, std::move(*socket), !parsed->path.empty());
+  auto opening = detail::make_task([core = listener.get()] { core->open(); });
+  auto handle = std::make_shared<detail::ListenerHandle>(core_, std::move(listener));
+  core_->driver().submit(std::move(opening));
   return detail::Access::listener(std::move(handle));
+} catch (const std::bad_alloc&) {
+  return detail::out_of_memory();
 }
 
 Pipe Context::connect(std::string_view address, const CallOptions& options) {
   if (core_ == nullptr || core_->inherited()) {
     return {};
   }
-  auto* pipe = new detail::PipeCore(*core_, std::string(address), true);
+  auto pipe = std::make_unique<detail::PipeCore>(*core_, std::string(address), true);
+  auto dialling = detail::make_task([core = pipe.get(), options] { core->dial(options); });
   auto handle = std::make_shared<detail::PipeHandle>(core_, *pipe);
-  core_->driver().submit(detail::make_task([pipe, options] { pipe->dial(options); }));
+  static_cast<void>(pipe.release());  // It deletes itself, once the handle has gone.
+  core_->driver().submit(std::move(dialling));
   return detail::Access::pipe(std::move(handle));
 }
 

@@ -84,7 +84,7 @@ Status encode_device_map(std::span<const DeviceMapping> map, Request& request) {
 
 }  // namespace detail
 
-Result<std::vector<Gpu>> Context::gpus() const {
+Result<std::vector<Gpu>> Context::gpus() const try {
   if (Status usable = status(); !usable) {
     return usable;
   }
@@ -107,6 +107,8 @@ Result<std::vector<Gpu>> Context::gpus() const {
                     facts.gpudirect});
   }
   return gpus;
+} catch (const std::bad_alloc&) {
+  return detail::out_of_memory();
 }
 
 }  // namespace tensorwire

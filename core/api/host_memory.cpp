@@ -124,7 +124,7 @@ struct PooledBlock {
 }  // namespace
 }  // namespace detail
 
-Result<std::shared_ptr<std::byte>> allocate_host_memory(std::size_t size) {
+Result<std::shared_ptr<std::byte>> allocate_host_memory(std::size_t size) try {
   if (size < detail::min_pooled_bytes) {
     void* data = std::aligned_alloc(64, size / 64 * 64 + 64);
     if (data == nullptr) {
@@ -147,6 +147,8 @@ Result<std::shared_ptr<std::byte>> allocate_host_memory(std::size_t size) {
     owner->block.push_back(std::move(*fresh));
   }
   return std::shared_ptr<std::byte>(owner, owner->block.front().data());
+} catch (const std::bad_alloc&) {
+  return detail::out_of_memory();
 }
 
 std::size_t set_host_pool_limit(std::size_t bytes) noexcept {

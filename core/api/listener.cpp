@@ -26,7 +26,7 @@ void Listener::accept(Callback<Result<Pipe>> callback, const CallOptions& option
   submission.send();
 }
 
-Result<Pipe> Listener::accept(const CallOptions& options) const {
+Result<Pipe> Listener::accept(const CallOptions& options) const try {
   if (!detail::is_usable(handle_)) {
     return detail::empty_handle("Listener");
   }
@@ -40,14 +40,15 @@ Result<Pipe> Listener::accept(const CallOptions& options) const {
     return std::move(outcome.status);
   }
   return std::move(outcome.pipe);
+} catch (const std::bad_alloc&) {
+  return detail::out_of_memory();
 }
 
 void Listener::close() const {
   if (detail::is_usable(handle_)) {
     detail::ListenerCore& listener = handle_->core();
     listener.stop_listening();
-    listener.context().driver().submit(
-        detail::make_task([&listener] { listener.shut_down(detail::never); }));
+    listener.request_cut_off();
   }
 }
 

@@ -1,5 +1,6 @@
 #include "tensorwire/pipe.h"
 
+#include "core/api/detachable_read.h"
 #include "core/api/devices.h"
 #include "core/api/one_sided.h"
 #include "core/api/submit.h"
@@ -58,10 +59,12 @@ void call(PipeHandle* handle, Verb verb, Callback<Status>& callback, const CallO
 
 template <typename Prepare>
 [[gnu::noinline]] Status submit_and_wait(PipeCore& pipe, Entry entry, Verb verb,
-                                         const CallOptions& options, Prepare prepare) {
+                                         const CallOptions& options, Prepare prepare) try {
   Submission submission(pipe, entry, verb, options);
   prepare(submission, pipe);
   return submission.wait();
+} catch (const std::bad_alloc&) {
+  return detail::out_of_memory();
 }
 
 template <typename Shortcut, typename Prepare>
@@ -81,13 +84,15 @@ Status call_and_wait(PipeHandle* handle, Verb verb, const CallOptions& options, 
 }
 
 [[gnu::noinline]] Result<Descriptor> wait_for_descriptor(PipeCore& pipe, Entry entry,
-                                                         const CallOptions& options) {
+                                                         const CallOptions& options) try {
   detail::Outcome outcome;
   Submission(pipe, entry, Verb::read_descriptor, options).wait(outcome);
   if (!outcome.status) {
     return std::move(outcome.status);
   }
   return std::move(outcome.descriptor);
+} catch (const std::bad_alloc&) {
+  return detail::out_of_memory();
 }
 
 Status with_devices(Status encoded, detail::Request& request) {
@@ -259,11 +264,33 @@ void Pipe::read_descriptor(Callback<Result<Descriptor>> callback,
       filling(buffers));
 }
 
+std::optional<Status> detail::read_or_detach(const Pipe& pipe, std::span<const Buffer> buffers,
+                                             Deadline until, Callback<Status> rest) try {
+  PipeHandle* handle = Access::handle(pipe);
+  if (!is_usable(handle) || Loop::in_callback() != nullptr) [[unlikely]] {
+    return explain_refusal(handle, Verb::read);
+  }
+  const Entry entry(handle->core(), true);
+  if (entry.allows_shortcut({}) && handle->core().try_read(buffers)) {
+    entry.leave_unblocked(false);
+    return Status();
+  }
+  Submission submission(handle->core(), entry, Verb::read, {});
+  filling(buffers)(submission, handle->core());
+  Outcome outcome;
+  outcome.detach_at = until.time();
+  outcome.rest = &rest;
+  submission.wait(outcome);
+  return outcome.rest != nullptr ? std::optional(std::move(outcome.status)) : std::nullopt;
+} catch (const std::bad_alloc&) {
+  return out_of_memory();
+}
+
 void Pipe::discard(Callback<Status> callback) const {
   call(handle_.get(), Verb::discard, callback, {}, no_shortcut, nothing_more);
 }
 
-Status Pipe::discard() const {
+Status Pipe::discard() const try {
   if (!is_usable(handle_) || Loop::in_callback() != &handle_->core().context().loop()) {
     return call_and_wait(handle_.get(), Verb::discard, {}, no_shortcut, nothing_more);
   }
@@ -271,9 +298,11 @@ Status Pipe::discard() const {
   Submission submission(handle_->core(), Entry(handle_->core(), false), Verb::discard, {});
   submission.send();
   return submission.operation().status;
+} catch (const std::bad_alloc&) {
+  return detail::out_of_memory();
 }
 
-Result<ExposureToken> Pipe::expose(const Region& region, const ExposeOptions& options) const {
+Result<ExposureToken> Pipe::expose(const Region& region, const ExposeOptions& options) const try {
   if (!is_usable(handle_)) {
     return detail::empty_handle("Pipe");
   }
@@ -290,13 +319,21 @@ Result<ExposureToken> Pipe::expose(const Region& region, const ExposeOptions& op
   if (!token) {
     return token.status();
   }
-  Submission submission(pipe, Entry(pipe, false), Verb::expose, {});
-  detail::Operation& operation = submission.operation();
+  std::optional<Submission> submission;
+  try {
+    submission.emplace(pipe, Entry(pipe, false), Verb::expose, CallOptions());
+  } catch (const std::bad_alloc&) {
+    pipe.mint().retire();
+    throw;
+  }
+  detail::Operation& operation = submission->operation();
   operation.pieces = std::move(pieces);
   operation.reach.token = *token;
   operation.reach.writable = options.writable;
-  submission.send();
+  submission->send();
   return std::bit_cast<ExposureToken>(*token);
+} catch (const std::bad_alloc&) {
+  return detail::out_of_memory();
 }
 
 void Pipe::revoke(const ExposureToken& token, Callback<Status> callback,
@@ -338,10 +375,12 @@ Status Pipe::close(const CallOptions& options) const {
 
 void Pipe::abort() const {
   if (is_usable(handle_)) {
-    PipeCore& pipe = handle_->core();
-    pipe.context().driver().submit(
-        detail::make_task([&pipe] { pipe.abort(Code::cancelled, "it was aborted"); }));
+    handle_->core().request_abort();
   }
+}
+
+Status Pipe::status() const {
+  return is_usable(handle_) ? handle_->core().status() : detail::empty_handle("Pipe");
 }
 
 std::string Pipe::peer_name() const {

@@ -19,18 +19,20 @@ class RegionData {
   ~RegionData() {
     if (const std::shared_ptr<ContextCore> context = context_.lock();
         context && !context->inherited()) {
-      context->remove_region(std::move(memory_));
+      const void* start = std::exchange(memory_, nullptr)->data;
+      context->remove_region(start, std::move(removal_));
     }
   }
   RegionData(const RegionData&) = delete;
   RegionData& operator=(const RegionData&) = delete;
 
   Status join(ContextCore& context) {
-    Status status = context.add_region(memory_);
-    if (status) {
+    Result<std::unique_ptr<Task>> removal = context.add_region(memory_);
+    if (removal) {
+      removal_ = std::move(*removal);
       context_ = context.weak_from_this();
     }
-    return status;
+    return removal.status();
   }
   [[nodiscard]] bool is_of(const ContextCore& context) const noexcept {
     return context_.lock().get() == &context;
@@ -40,6 +42,7 @@ class RegionData {
  private:
   std::shared_ptr<const RegionMemory> memory_;
   std::weak_ptr<ContextCore> context_;
+  std::unique_ptr<Task> removal_;
 };
 
 bool Access::is_of(const Region& region, const ContextCore& context) noexcept {
@@ -75,7 +78,7 @@ Result<Region> make_region(ContextCore& context, RegionMemory memory) {
 }  // namespace
 }  // namespace detail
 
-Result<Region> Context::allocate(std::size_t size, const RegionOptions& options) {
+Result<Region> Context::allocate(std::size_t size, const RegionOptions& options) try {
   if (Status status = detail::check_request(*this, size, options); !status) {
     return status;
   }
@@ -105,10 +108,12 @@ Result<Region> Context::allocate(std::size_t size, const RegionOptions& options)
   // It has effect where shared memory may have huge pages on request.
   ::madvise(data, size, MADV_HUGEPAGE);
   return detail::make_region(*core_, {.data = data, .size = size, .shared = std::move(*shared)});
+} catch (const std::bad_alloc&) {
+  return detail::out_of_memory();
 }
 
 Result<Region> Context::register_memory(void* data, std::size_t size,
-                                        const RegionOptions& options) {
+                                        const RegionOptions& options) try {
   if (Status status = detail::check_request(*this, size, options); !status) {
     return status;
   }
@@ -131,6 +136,8 @@ Result<Region> Context::register_memory(void* data, std::size_t size,
   }
   return detail::make_region(
       *core_, {.data = static_cast<std::byte*>(data), .size = size, .device = options.device});
+} catch (const std::bad_alloc&) {
+  return detail::out_of_memory();
 }
 
 std::byte* Region::data() const noexcept { return data_ ? data_->memory().data : nullptr; }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <utility>
 
@@ -31,9 +32,28 @@ class MemberTask final : public Task {
   Owner& owner_;
 };
 
-/// A task that deletes itself. `function` must not throw.
+/// A member task that any thread may ask for. It is queued once, however many ask before it runs.
+template <typename Owner, void (Owner::*Method)() noexcept>
+class RequestedTask final : public Task {
+ public:
+  explicit RequestedTask(Owner& owner) noexcept : owner_(owner) {}
+
+  /// Gives whether the caller is the one to queue it.
+  [[nodiscard]] bool request() noexcept { return !requested_.exchange(true); }
+  [[nodiscard]] bool requested() const noexcept { return requested_.load(); }
+  void run() noexcept override {
+    requested_.exchange(false);
+    (owner_.*Method)();
+  }
+
+ private:
+  Owner& owner_;
+  std::atomic<bool> requested_ = false;
+};
+
+/// A task that deletes itself when it has run. `function` must not throw.
 template <typename Function>
-Task& make_task(Function function) {
+std::unique_ptr<Task> make_task(Function function) {
   class Once final : public Task {
    public:
     explicit Once(Function&& body) : body_(std::move(body)) {}
@@ -46,7 +66,7 @@ Task& make_task(Function function) {
    private:
     Function body_;
   };
-  return *new Once(std::move(function));
+  return std::make_unique<Once>(std::move(function));
 }
 
 }  // namespace tensorwire::detail

@@ -15,7 +15,7 @@ Driver::~Driver() {
 
 Status Driver::start(bool threaded, const std::shared_ptr<void>& owner) {
   owner_ = owner;
-  Status status = loop_.reactor().open();
+  Status status = unless_out_of_memory([this] { return loop_.reactor().open(); });
   for (Bell* bell : {&leader_bell_, &thread_bell_}) {
     if (const int number = status ? bell->open() : 0; number != 0) {
       status = os_error(Code::resource_exhausted, "cannot make an event loop", number);
@@ -27,7 +27,7 @@ Status Driver::start(bool threaded, const std::shared_ptr<void>& owner) {
     thread_ = start_thread("tensorwire", [this, owner] { run_thread(); });
     if (!thread_.joinable()) {
       thread_runs_ = false;
-      status = error(Code::resource_exhausted, "cannot start the context's thread");
+      status = no_thread("for the context");
     }
   }
   if (!status) {
@@ -36,12 +36,14 @@ Status Driver::start(bool threaded, const std::shared_ptr<void>& owner) {
   return status;
 }
 
+void Driver::on_retired() noexcept {
+  retired_ = true;
+  // A poll-mode loop that retires inside a callback is drained by the thread that is in it.
+  threaded_ = threaded_ || leader_ == nullptr;
+}
+
 void Driver::retire(bool join) noexcept {
-  submit(make_task([this] {
-    retired_ = true;
-    // A poll-mode loop that retires inside a callback is drained by the thread that is in it.
-    threaded_ = threaded_ || leader_ == nullptr;
-  }));
+  submit(retire_task_);
   if (thread_.joinable()) {
     if (join) {
       thread_.join();
@@ -153,7 +155,7 @@ bool Driver::needs_thread(std::uint32_t state) noexcept {
 
 void Driver::restart_thread() noexcept {
   if (!start_detached("tensorwire", [this, owner = owner_.lock()] { run_thread(); })) {
-    state_.fetch_and(~summoned);  // The next call tries again.
+    run_thread();  // A callback inside its own call is better than one that never fires.
   }
 }
 

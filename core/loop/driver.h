@@ -105,6 +105,7 @@ class Driver {
 
   /// Runs a task on the loop, here and now if the loop is free.
   void submit(Task& task) noexcept;
+  void submit(std::unique_ptr<Task> task) noexcept { submit(*task.release()); }
   /// The same for a caller to whom `enter` gave `Hold::none`.
   void mail(Task& task) noexcept;
   /// Runs a task on the loop, but never inside this call.
@@ -148,6 +149,7 @@ class Driver {
   void release(bool leading) noexcept;
   bool needs_thread(std::uint32_t state) noexcept;
   void restart_thread() noexcept;
+  void on_retired() noexcept;
 
   void lead(Waiter& waiter) noexcept;
   void lead_once() noexcept;
@@ -189,6 +191,7 @@ class Driver {
   Bell thread_bell_;
   std::weak_ptr<void> owner_;
   std::thread thread_;
+  MemberTask<Driver, &Driver::on_retired> retire_task_{*this};
 };
 
 }  // namespace tensorwire::detail

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cerrno>
 #include <utility>
 
@@ -31,6 +32,8 @@ struct Reactor::State {
   uv_loop_t loop;
   // With no active handle, libuv asks not to be slept on.
   uv_prepare_t keep_alive;
+  /// Of the table in which libuv finds a watcher by its descriptor.
+  std::size_t table_size = 0;
 };
 
 Reactor::Reactor() = default;
@@ -100,12 +103,24 @@ Watcher::Watcher(Reactor& reactor, int fd, std::function<void(Events)> on_ready)
     : reactor_(reactor), fd_(fd) {
   auto state = std::make_unique<State>();
   state->on_ready = std::move(on_ready);
+  const std::size_t table_size = std::bit_ceil(static_cast<std::size_t>(fd) + 3);
+  const bool table_grows = table_size > reactor.state_->table_size;
+  if (table_grows) {
+    // libuv aborts if its table of descriptors cannot grow, so prove that there is room.
+    void* volatile room = ::operator new(table_size * sizeof(void*));
+    ::operator delete(room);
+  }
   if (const int failure = uv_poll_init(&reactor.state_->loop, &state->handle, fd)) {
     status_ = os_error(Code::resource_exhausted, "cannot watch a socket", -failure);
     return;
   }
   state_ = state.release();
   state_->handle.data = state_;
+  if (table_grows) {
+    reactor.state_->table_size = table_size;
+    watch({.read = true});
+    watch({});
+  }
 }
 
 Watcher::~Watcher() {

@@ -17,6 +17,7 @@ struct Access {
   /// Takes over one reference.
   static Descriptor descriptor(DescriptorData* data) noexcept { return Descriptor(data); }
   static Pipe pipe(std::shared_ptr<PipeHandle> handle) noexcept { return Pipe(std::move(handle)); }
+  static PipeHandle* handle(const Pipe& pipe) noexcept { return pipe.handle_.get(); }
   static Listener listener(std::shared_ptr<ListenerHandle> handle) noexcept {
     return Listener(std::move(handle));
   }

@@ -22,16 +22,6 @@ Status check_memory(const Piece& piece, std::string_view noun, std::size_t index
 /// Checks what can be checked of a caller's buffers without the descriptor, and fills in a read.
 Status encode_buffers(std::span<const Buffer> buffers, Request& read);
 
-constexpr std::uint64_t message_argument(std::size_t head_bytes, std::size_t tensors) noexcept {
-  return std::uint64_t{tensors} << 32 | head_bytes;
-}
-constexpr std::size_t head_bytes_of(const FrameHeader& header) noexcept {
-  return header.argument & 0xffff'ffff;
-}
-constexpr std::size_t tensor_count_of(const FrameHeader& header) noexcept {
-  return header.argument >> 32;
-}
-
 /// Whether a message frame's header is within the limits, so that its head may be received.
 inline bool is_admissible(const FrameHeader& header) noexcept {
   const std::size_t head = head_bytes_of(header);

@@ -226,8 +226,8 @@ void Exposures::sweep(Sweep& sweep) {
   revokes_.extract([&](Request& revoke) {
     const Code code = sweep.judge(revoke);
     if (code != Code::ok) {
-      revoke.status = fault_.describe(
-          code, describe_expiry(revoke.verb, code) +
+      revoke.status =
+          expiry_of(fault_, revoke.verb, code,
                     ", so bytes may still land; it goes on, and another call waits for it again");
       host_.complete(revoke);
     }

@@ -16,7 +16,7 @@ namespace tensorwire::detail {
 /// this host's own devices.
 class Exposures final : private RequestKeeper {
  public:
-  Exposures(SessionHost& host, PathSet& paths, Output& output, Fault& fault) noexcept
+  Exposures(SessionHost& host, PathSet& paths, Output& output, Fault& fault)
       : host_(host), paths_(paths), output_(output), fault_(fault) {}
 
   /// The pipe has connected.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -14,15 +15,25 @@ class Fault {
  public:
   explicit operator bool() const noexcept { return !status_.ok(); }
   [[nodiscard]] const Status& status() const noexcept { return status_; }
+  /// What a call is told that is made after the end.
+  [[nodiscard]] const Status& lasting_status() const noexcept {
+    return lasting_.ok() ? status_ : lasting_;
+  }
   /// The status without the peer's name, as the peer is told it.
-  [[nodiscard]] const std::string& cause() const noexcept { return cause_; }
+  [[nodiscard]] std::string_view cause() const noexcept {
+    return std::string_view(status_.message()).substr(cause_start_);
+  }
+  /// Whether the peer ended the pipe. If so, what it had sent whole is still good.
+  [[nodiscard]] bool came_from_peer() const noexcept {
+    return lasting_.ok() && (status_.code() == Code::closed || status_.code() == Code::peer_lost);
+  }
 
   /// Such as "worker3 at 10.0.0.7:7400". Already escaped.
   [[nodiscard]] const std::string& peer() const noexcept { return peer_; }
   void set_peer(std::string peer) { peer_ = std::move(peer); }
 
   /// An error that names the peer.
-  [[nodiscard]] Status describe(Code code, std::string_view cause) const {
+  [[nodiscard]] Status describe(Code code, std::string_view cause) const noexcept {
     return error(code, "pipe to {}: {}", peer_, cause);
   }
 
@@ -31,23 +42,42 @@ class Fault {
       status_ = std::move(status);
     }
   }
-  void raise(Code code, std::string_view cause) {
+  void raise(Code code, std::string_view cause) noexcept {
     if (status_.ok()) {
-      status_ = describe(code, cause);
-      cause_ = cause;
+      replace(code, cause);
     }
   }
-  void replace(Status status) noexcept { status_ = std::move(status); }
+  /// For one call's deadline or stop request. Other calls must not take that for their own, so
+  /// those that are pending end with `pending`, and those made afterwards with `later`.
+  void give_up(Code pending, Code later, std::string_view cause) noexcept {
+    if (status_.ok()) {
+      replace(pending, cause);
+      lasting_ = describe(later, cause);
+    }
+  }
+  void replace(Code code, std::string_view cause) noexcept {
+    status_ = describe(code, cause);
+    cause_start_ = status_.message().size() - std::min(cause.size(), status_.message().size());
+  }
+  /// For a connection that is dropped before the handshake has admitted a peer.
+  void clear() noexcept {
+    status_ = lasting_ = Status();
+    cause_start_ = 0;
+  }
 
   template <typename... Arguments>
-  [[gnu::cold]] void breach(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
-    raise(Code::protocol_error, "the peer broke the protocol: " +
-                                    fmt::vformat(format, fmt::make_format_args(arguments...)));
+  [[gnu::cold]] void breach(fmt::format_string<Arguments...> format,
+                            Arguments&&... arguments) noexcept {
+    const Status lie =
+        format_error(Code::protocol_error, format, fmt::make_format_args(arguments...));
+    raise(lie.code(),
+          error(lie.code(), "the peer broke the protocol: {}", lie.message()).message());
   }
 
  private:
   Status status_;
-  std::string cause_;
+  Status lasting_;
+  std::size_t cause_start_ = 0;
   std::string peer_;
 };
 

@@ -21,6 +21,7 @@ enum Tag : std::uint16_t {
   paths_tag = 3,
   timeout_tag = 4,
   nonce_tag = 5,
+  features_tag = 6,
   /// A feature that the sender cannot do without. Any other unknown tag is ignored.
   required = 0x8000,
 };
@@ -46,6 +47,9 @@ Handshake::Handshake(bool connecting, const Hello& own, const SecretKey* key, Li
   put_field(fields, timeout_tag, bytes_of(static_cast<std::uint32_t>(own.peer_timeout.count())));
   if (own.nonce) {
     put_field(fields, nonce_tag, *own.nonce);
+  }
+  if (own.features != 0) {
+    put_field(fields, features_tag, bytes_of(own.features));
   }
   own_.append(magic);
   own_.put(Preamble{oldest_wire_version, newest_wire_version,
@@ -118,14 +122,14 @@ bool Handshake::begin_proofs() {
     return false;
   }
   if (key_ != nullptr && connecting_) {
-    output_.control({.type = FrameType::proof}, proof_of(true));
+    output_.control({.type = FrameType::proof}, proof_of(true, 0));
   }
   return true;
 }
 
-Proof Handshake::proof_of(bool dialler) const noexcept {
+Proof Handshake::proof_of(bool dialler, std::size_t spelling) const noexcept {
   return key_->prove(dialler, (connecting_ ? own_ : received_).view(),
-                     (connecting_ ? received_ : own_).view());
+                     (connecting_ ? received_ : own_).view(), spelling);
 }
 
 bool Handshake::check_proof(const FrameHeader& header, Bytes body) {
@@ -133,14 +137,20 @@ bool Handshake::check_proof(const FrameHeader& header, Bytes body) {
     fault_.raise(Code::peer_lost, "it ended at the peer: " + reason_text(body));
     return false;
   }
-  if (header.type != FrameType::proof || !SecretKey::matches(proof_of(!connecting_), body)) {
+  // The listening end answers in the spelling that the dialling end has proved.
+  const std::size_t spellings = connecting_ ? 1 : key_->spellings();
+  std::size_t spelling = 0;
+  while (spelling < spellings && !SecretKey::matches(proof_of(!connecting_, spelling), body)) {
+    ++spelling;
+  }
+  if (header.type != FrameType::proof || spelling == spellings) {
     fault_.raise(Code::unauthenticated,
                  "the secret is wrong: the two ends have different ones; give both the same "
-                 "TENSORWIRE_SECRET");
+                 "TENSORWIRE_SECRET, and look for a stray space, quote or newline");
     return false;
   }
   if (!connecting_) {
-    output_.control({.type = FrameType::proof}, proof_of(false));
+    output_.control({.type = FrameType::proof}, proof_of(false, spelling));
   }
   return true;
 }
@@ -161,6 +171,8 @@ bool Handshake::parse(Bytes fields) {
       peer_.peer_timeout = std::chrono::milliseconds(value.get<std::uint32_t>());
     } else if (tag == nonce_tag) {
       peer_.nonce = value.get<Nonce>();
+    } else if (tag == features_tag) {
+      peer_.features = value.get<Features>();
     } else if ((tag & required) != 0) {
       fault_.raise(Code::incompatible_version,
                    fmt::format("the peer requires feature {}, which this release lacks; upgrade it",

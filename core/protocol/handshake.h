@@ -20,6 +20,7 @@ struct Hello {
   std::chrono::milliseconds peer_timeout{};
   /// Present if the sender has a secret.
   std::optional<Nonce> nonce{};
+  Features features = 0;
 };
 
 inline constexpr std::size_t max_context_name_bytes = 255;
@@ -47,7 +48,7 @@ class Handshake {
   void answer();
   bool parse(Bytes fields);
   bool begin_proofs();
-  [[nodiscard]] Proof proof_of(bool dialler) const noexcept;
+  [[nodiscard]] Proof proof_of(bool dialler, std::size_t spelling) const noexcept;
 
   const bool connecting_;
   const SecretKey* const key_;

@@ -26,15 +26,28 @@ bool is_shared(const DescriptorData& message) {
 void IncomingPool::clear() noexcept {
   for (DescriptorData* message : std::exchange(recent_, {})) {
     if (message != nullptr) {
-      message->release();
+      let_go(*message);
     }
   }
   while (DescriptorData* message = free_.pop()) {
     message->release();
   }
   std::for_each_n(lent_.begin(), std::exchange(lent_count_, 0),
-                  [](DescriptorData* message) { message->release(); });
+                  [](DescriptorData* message) { let_go(*message); });
   free_bytes_ = 0;
+}
+
+void IncomingPool::shed_buffers(DescriptorData& message) noexcept {
+  message.head.reset(0);
+  message.tensors = std::vector<TensorInfo>();
+  message.extents = std::vector<std::int64_t>();
+  message.routes = std::vector<Route>();
+}
+
+/// The user's descriptor may live on, and has no use for the inline bytes.
+void IncomingPool::let_go(DescriptorData& message) noexcept {
+  message.spill.reset(0);
+  message.release();
 }
 
 DescriptorData& IncomingPool::take_another() {
@@ -56,13 +69,11 @@ void IncomingPool::put_away(DescriptorData& message) noexcept {
     return;
   }
   if (footprint(message) > max_reused_bytes) {
-    message.spill.reset(0);
-    message.release();
+    let_go(message);
     return;
   }
   if (lent_count_ == lent_.size()) {
-    lent_[0]->spill.reset(0);
-    lent_[0]->release();
+    let_go(*lent_[0]);
     std::shift_left(lent_.begin(), lent_.end(), 1);
     --lent_count_;
   }

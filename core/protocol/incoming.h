@@ -62,12 +62,18 @@ class IncomingPool {
   /// Frees what it keeps.
   void clear() noexcept;
 
-  DescriptorData& take() {
+  /// For the message that has this header.
+  DescriptorData& take(const FrameHeader& header) {
     const auto is_free = [](const DescriptorData* message) {
       return message != nullptr && message->references.load(std::memory_order_acquire) == 1;
     };
     DescriptorData*& slot = recent_[is_free(recent_[0]) ? 0 : 1];
     DescriptorData& message = is_free(slot) ? *std::exchange(slot, nullptr) : take_another();
+    if (message.head.capacity() > max_spare_factor * head_bytes_of(header) + spare_head_bytes ||
+        message.tensors.capacity() > max_spare_factor * tensor_count_of(header) + spare_tensors)
+        [[unlikely]] {
+      shed_buffers(message);
+    }
     message.head.truncate(0);
     message.spill.truncate(0);
     message.lost = false;
@@ -84,7 +90,13 @@ class IncomingPool {
 
  private:
   static constexpr std::size_t small_bytes = std::size_t{32} << 10;
+  /// The user may keep a descriptor for long, so it is given little more memory than it needs.
+  static constexpr std::size_t max_spare_factor = 4;
+  static constexpr std::size_t spare_head_bytes = 512;
+  static constexpr std::size_t spare_tensors = 8;
 
+  static void shed_buffers(DescriptorData& message) noexcept;
+  static void let_go(DescriptorData& message) noexcept;
   DescriptorData& take_another();
   void put_away(DescriptorData& message) noexcept;
   void reclaim() noexcept;

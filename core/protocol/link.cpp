@@ -58,12 +58,13 @@ bool Link::read_notice() {
   const std::size_t count = socket_->read(reinterpret_cast<std::byte*>(&notice_) + notice_bytes_,
                                           sizeof notice_ - notice_bytes_);
   notice_bytes_ = (notice_bytes_ + count) % sizeof notice_;
-  if (count == 0 || notice_bytes_ != 0 ||
-      (notice_.type == FrameType::beat && notice_.length == 0)) {
+  if (count == 0 || notice_bytes_ != 0) {
     return count != 0;
   }
-  if (notice_.type != (arrived_at_peer_ ? FrameType::replay : FrameType::resume) ||
-      notice_.length != 0) {
+  if (notice_.type == FrameType::beat && notice_.length == 0) {
+    on_beat(notice_);
+  } else if (notice_.type != (arrived_at_peer_ ? FrameType::replay : FrameType::resume) ||
+             notice_.length != 0) {
     fault_.breach("it wrote a frame to the socket after moving off it");
   } else if (arrived_at_peer_) {
     peer_replays_ = true;

@@ -64,6 +64,20 @@ class Link {
   void disarm();
   [[nodiscard]] bool delivered();
 
+  /// After the last frame: as `Transport::end_output`, once all else has left for good.
+  bool finish_output(bool show) {
+    return out_ != nullptr && notices_.empty() && (out_ == socket_ || out_->delivered()) &&
+           socket_->end_output(show);
+  }
+
+  [[nodiscard]] Transport& socket() const noexcept { return *socket_; }
+  /// Whether this end's frames are on the socket now.
+  [[nodiscard]] bool writes_to_socket() const noexcept { return out_ == socket_; }
+  void on_beat(const FrameHeader& beat) noexcept {
+    has_receipt_ = has_receipt_ || (beat.flags & receipt_flag) != 0;
+  }
+  [[nodiscard]] bool has_receipt() const noexcept { return has_receipt_; }
+
  private:
   bool handle_starvation();
   bool read_notice();
@@ -90,6 +104,7 @@ class Link {
   /// From the peer's `resume`.
   std::optional<std::uint64_t> arrived_at_peer_;
   bool peer_replays_ = false;
+  bool has_receipt_ = false;
   FrameHeader notice_{};
   std::size_t notice_bytes_ = 0;
 

@@ -69,6 +69,11 @@ class Output {
     next_ = left_ = 0;
     touched_ = false;
   }
+  /// Drops the control frames too, for a connection that is left.
+  void clear() noexcept {
+    abandon();
+    queued_.truncate(0);
+  }
 
  private:
   static constexpr std::size_t kept_bytes = std::size_t{64} << 10;

@@ -22,10 +22,11 @@ class SessionHost {
   virtual void paths_changed() = 0;
   virtual PipeIo& io() noexcept = 0;
   /// The peer has greeted, and proved itself if it had to. It gives up on this end after
-  /// `timeout` of silence, unless that is zero.
-  virtual void admitted(std::chrono::milliseconds /*timeout*/) {}
-  /// Whether a connection that ends unanswered will be followed by another.
-  [[nodiscard]] virtual bool dials_again() const noexcept { return false; }
+  /// `timeout` of silence, unless that is zero. Gives why the pipe cannot go on, if so.
+  virtual Status admitted(std::chrono::milliseconds /*timeout*/) { return {}; }
+  /// The connection that this end dialled has failed before the peer was admitted. Gives whether
+  /// the host takes that up: it will then attach another, or abort the session.
+  virtual bool take_rejection(const Status& /*why*/) noexcept { return false; }
   /// The connection is no pipe, but a lane. Gives whether a pipe has taken it.
   virtual bool hand_over(const LaneOpening& /*opening*/) { return false; }
   /// An exposure is no more, or never came to be. It had pinned `region`, unless that is null.

@@ -245,23 +245,21 @@ void Receiver::sweep(Sweep& sweep) {
   askers_.extract([&](Request& asker) {
     const Code code = sweep.judge(asker);
     if (code != Code::ok) {
-      asker.status = fault_.describe(code, describe_expiry(asker.verb, code));
+      asker.status = expiry_of(fault_, asker.verb, code);
       host_.complete(asker);
     }
     return code != Code::ok;
   });
   for (Request* read = reads_.first(); read != nullptr; read = Queue<Request>::after(*read)) {
     if (const Code code = sweep.judge(*read); code != Code::ok) {
-      const std::string expiry = describe_expiry(read->verb, code);
       if (stream_ended_) {
         if (std::erase(gated_, read) != 0) {
-          read->status = fault_.describe(code, expiry);
+          read->status = expiry_of(fault_, read->verb, code);
           --read->holds;
         }
         continue;
       }
-      read->status = fault_.describe(code, expiry + " while under way, which ends the pipe");
-      fault_.raise(code, "it ended because a " + expiry + " while under way");
+      interrupt(*read, code, fault_);
     }
   }
   finish_in_order();
@@ -297,9 +295,11 @@ void Receiver::cut_short(Request& read, const Status& status, bool keep_whole) n
   }
 }
 
-void Receiver::end(const Status& status, bool keep_whole) noexcept {
+void Receiver::end() noexcept {
+  const Status& status = fault_.status();
+  const bool keep_whole = fault_.came_from_peer();
   stream_ended_ = true;
-  ended_ = ended_.ok() ? status : ended_;
+  ended_ = ended_.ok() ? fault_.lasting_status() : ended_;
   // Once one message is lost, so are all after it.
   bool lost = !keep_whole || read_lost_;
   for (Request* read = reads_.first(); read != nullptr; read = Queue<Request>::after(*read)) {
@@ -312,7 +312,7 @@ void Receiver::end(const Status& status, bool keep_whole) noexcept {
   filling_ = nullptr;
   finish_in_order();
   while (Request* asker = askers_.pop()) {
-    asker->status = ended_;
+    asker->status = status;
     host_.complete(*asker);
   }
   const auto is_lost = [&](DescriptorData& message) {

@@ -68,9 +68,9 @@ class Receiver final : private FetchOwner {
   void sweep(Sweep& sweep);
   /// Discards what is unread and what comes later. Reads under way go on.
   void close(const Status& status);
-  /// Nothing more will come. With `keep_whole`, messages that arrived whole stay readable. The
-  /// channels must have been stopped.
-  void end(const Status& status, bool keep_whole) noexcept;
+  /// Nothing more will come. If the fault came from the peer, messages that arrived whole stay
+  /// readable. The channels must have been stopped.
+  void end() noexcept;
   void drop_all() noexcept;
 
  private:

@@ -19,7 +19,7 @@ void Receiver::begin_message(const FrameHeader& header) {
   } else if (held_cost_ >= window_) [[unlikely]] {
     fault_.breach("it sent message {} without credit", next_id_);
   } else {
-    heading_ = &pool_.take();
+    heading_ = &pool_.take(header);
   }
 }
 

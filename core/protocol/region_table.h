@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 
+#include "core/base/queue.h"
 #include "platform/mapping.h"
 #include "tensorwire/tensor.h"
 
@@ -30,18 +31,19 @@ struct RegionEntry {
   std::size_t pins = 1;
   /// If so, no peer may be given a way to write to it that cannot be taken back.
   bool was_exposed = false;
+  RegionEntry* next = nullptr;
 };
 
 /// The regions of one context, by address. It belongs to the loop.
 class RegionTable {
  public:
-  using OnEnd = std::function<void(std::shared_ptr<const RegionMemory>)>;
-
-  /// `on_end` is told of a region once nothing can refer to it again.
-  explicit RegionTable(OnEnd on_end) : on_end_(std::move(on_end)) {}
+  /// `on_end` must not throw. It is called when `take_ended` comes to have something to give.
+  explicit RegionTable(std::function<void()> on_end) : on_end_(std::move(on_end)) {}
   ~RegionTable() {
     for (const auto& [address, entry] : entries_) {
       delete entry;
+    }
+    while (take_ended() != nullptr) {
     }
   }
   RegionTable(const RegionTable&) = delete;
@@ -82,9 +84,17 @@ class RegionTable {
 
   void unpin(RegionEntry& entry) noexcept {
     if (--entry.pins == 0) {
-      const std::unique_ptr<RegionEntry> ended(&entry);
-      on_end_(std::move(ended->memory));
+      const bool is_first = ended_.empty();
+      ended_.push(entry);
+      if (is_first) {
+        on_end_();
+      }
     }
+  }
+
+  /// A region that nothing can refer to again, or null.
+  std::unique_ptr<RegionEntry> take_ended() noexcept {
+    return std::unique_ptr<RegionEntry>(ended_.pop());
   }
 
  private:
@@ -93,7 +103,8 @@ class RegionTable {
   }
 
   std::map<std::uintptr_t, RegionEntry*> entries_;
-  OnEnd on_end_;
+  Queue<RegionEntry> ended_;
+  std::function<void()> on_end_;
 };
 
 }  // namespace tensorwire::detail

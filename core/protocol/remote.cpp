@@ -276,12 +276,14 @@ void Remote::on_synced() {
 void Remote::sweep(Sweep& sweep) {
   pending_.extract([&](Request& call) {
     const Code code = sweep.judge(call);
-    if (code == Code::ok || fault_) {
+    if (code == Code::ok) {
       return false;
     }
     const bool began = call.reach.stage != Stage::waiting;
-    call.status =
-        fault_.describe(code, describe_expiry(call.verb, code) + (began ? "" : " before it began"));
+    call.status = expiry_of(fault_, call.verb, code, began ? "" : " before it began");
+    if (fault_) {
+      return false;
+    }
     if (began) {
       leave(call);
     }
@@ -293,10 +295,8 @@ void Remote::sweep(Sweep& sweep) {
       Request* call = (*order)[index];
       const Code code =
           call != nullptr && call->reach.stage == Stage::moving ? sweep.judge(*call) : Code::ok;
-      if (code != Code::ok && !fault_) {
-        const std::string expiry = describe_expiry(call->verb, code);
-        call->status = fault_.describe(code, expiry + " while under way, which ends the pipe");
-        fault_.raise(code, "it ended because a " + expiry + " while under way");
+      if (code != Code::ok) {
+        interrupt(*call, code, fault_);
       }
     }
   }

@@ -1,9 +1,9 @@
 #include "core/protocol/request.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <array>
+
+#include "core/protocol/fault.h"
 
 namespace tensorwire::detail {
 
@@ -32,9 +32,20 @@ Transfer* Request::find_transfer(std::uint32_t index) noexcept {
   return found != transfers.end() && found->index == index ? &*found : nullptr;
 }
 
-std::string describe_expiry(Verb verb, Code code) {
-  return fmt::format("{} {}", name_of(verb),
-                     code == Code::timed_out ? "timed out" : "was cancelled");
+Status expiry_of(Verb verb, Code code, std::string_view detail) noexcept {
+  return error(code, "{} {}{}", name_of(verb),
+               code == Code::timed_out ? "timed out" : "was cancelled", detail);
+}
+
+Status expiry_of(const Fault& pipe, Verb verb, Code code, std::string_view detail) noexcept {
+  return pipe.describe(code, expiry_of(verb, code, detail).message());
+}
+
+void interrupt(Request& request, Code code, Fault& pipe) noexcept {
+  request.status = expiry_of(pipe, request.verb, code, " while under way, which ends the pipe");
+  const Status cause =
+      error(code, "it ended because a {} while under way", expiry_of(request.verb, code).message());
+  pipe.give_up(Code::peer_lost, Code::peer_lost, cause.message());
 }
 
 }  // namespace tensorwire::detail

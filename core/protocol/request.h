@@ -16,6 +16,7 @@
 
 namespace tensorwire::detail {
 
+class Fault;
 struct RegionEntry;
 struct Transfer;
 class Request;
@@ -204,7 +205,11 @@ class Sweep {
   TimePoint next_ = never;
 };
 
-/// "the write timed out", and the like.
-std::string describe_expiry(Verb verb, Code code);
+/// "write timed out", and the like, with `detail` after it.
+Status expiry_of(Verb verb, Code code, std::string_view detail = {}) noexcept;
+/// The same, for a call on a pipe.
+Status expiry_of(const Fault& pipe, Verb verb, Code code, std::string_view detail = {}) noexcept;
+/// Gives a transfer that is under way its expiry. It cannot end alone, so the pipe ends too.
+void interrupt(Request& request, Code code, Fault& pipe) noexcept;
 
 }  // namespace tensorwire::detail

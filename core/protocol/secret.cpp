@@ -24,14 +24,23 @@ std::array<std::uint8_t, 32> hash(Bytes key, std::initializer_list<Bytes> parts)
 
 }  // namespace
 
-SecretKey::SecretKey(std::string_view secret) noexcept
-    : key_(hash({}, {"tensorwire secret", secret})) {}
+SecretKey::SecretKey(std::string_view secret) noexcept {
+  constexpr std::string_view label = "tensorwire secret";
+  keys_[spellings_++] = hash({}, {label, secret});
+  const std::string_view line = secret.substr(0, secret.find_last_not_of("\r\n") + 1);
+  for (const std::string_view ending : {"", "\n", "\r\n"}) {
+    if (!line.empty() && ending != secret.substr(line.size())) {
+      keys_[spellings_++] = hash({}, {label, line, ending});
+    }
+  }
+}
 
-SecretKey::~SecretKey() { ::sodium_memzero(key_.data(), key_.size()); }
+SecretKey::~SecretKey() { ::sodium_memzero(keys_.data(), sizeof keys_); }
 
-Proof SecretKey::prove(bool by_dialler, Bytes dialler_hello, Bytes listener_hello) const noexcept {
+Proof SecretKey::prove(bool by_dialler, Bytes dialler_hello, Bytes listener_hello,
+                       std::size_t spelling) const noexcept {
   // Each hello states its own length, so the parts cannot be cut another way.
-  return hash(key_, {by_dialler ? "D" : "L", dialler_hello, listener_hello});
+  return hash(keys_[spelling], {by_dialler ? "D" : "L", dialler_hello, listener_hello});
 }
 
 bool SecretKey::matches(const Proof& expected, Bytes given) noexcept {

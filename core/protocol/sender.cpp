@@ -188,7 +188,7 @@ void Sender::sweep(Sweep& sweep) {
   const auto expire = [&](Request& write) {
     const Code code = sweep.judge(write);
     if (code != Code::ok) {
-      write.status = fault_.describe(code, describe_expiry(write.verb, code) + " before it began");
+      write.status = expiry_of(fault_, write.verb, code, " before it began");
       host_.hand_back(write);
     }
     return code != Code::ok;
@@ -202,9 +202,8 @@ void Sender::sweep(Sweep& sweep) {
     if (code == Code::ok) {
       continue;
     }
-    const std::string expiry = describe_expiry(write->verb, code);
     if (write == staged_ && output_.untouched()) {
-      write->status = fault_.describe(code, expiry + " before it began");
+      write->status = expiry_of(fault_, write->verb, code, " before it began");
       output_.abandon();
       release_offers(*write);
       spent_ -= staged_cost_;
@@ -212,8 +211,7 @@ void Sender::sweep(Sweep& sweep) {
       started_.pop_back();
       host_.hand_back(*write);
     } else {
-      write->status = fault_.describe(code, expiry + " while under way, which ends the pipe");
-      fault_.raise(code, "it ended because a " + expiry + " while under way");
+      interrupt(*write, code, fault_);
     }
   }
 }

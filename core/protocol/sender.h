@@ -26,6 +26,9 @@ class Sender {
     return waiting_.empty() && started_.empty() && waiting_puts_.empty();
   }
 
+  /// How many have begun to leave.
+  [[nodiscard]] std::uint64_t messages() const noexcept { return first_id_ + started_.size(); }
+
   bool can_stage() { return spent_ < window_ && (has_ready_write() || !waiting_puts_.empty()); }
   /// Makes the next write the output's batch, or refuses it.
   void stage();

@@ -7,8 +7,11 @@ namespace {
 
 constexpr std::string_view closed_here = "it was closed at this end";
 
-/// Whether the peer caused this end. If so, what it had sent whole is still good.
-bool came_from_peer(Code code) { return code == Code::closed || code == Code::peer_lost; }
+/// Whether a handshake's failure is the connection's, so that another address may do better.
+bool is_rejection(Code code) {
+  return code == Code::peer_lost || code == Code::unreachable || code == Code::protocol_error ||
+         code == Code::incompatible_version || code == Code::unauthenticated;
+}
 
 }  // namespace
 
@@ -27,7 +30,8 @@ Session::Session(SessionHost& host, IncomingPool& pool, const Setup& setup)
              .window = setup.window,
              .paths = paths_.known(),
              .peer_timeout = setup.peer_timeout,
-             .nonce = setup.key != nullptr ? setup.nonce : std::nullopt} {
+             .nonce = setup.key != nullptr ? setup.nonce : std::nullopt,
+             .features = setup.features} {
   fault_.set_peer(setup.address);
 }
 
@@ -87,8 +91,9 @@ void Session::begin(Request& request) {
     case Verb::set_device_map:
     case Verb::get:
     case Verb::put:
-      if (fault_ || closing_) [[unlikely]] {
-        refuse(request, fault_ ? fault_.status() : fault_.describe(Code::closed, closed_here));
+      if (fault_ || closing_ != Closing::no) [[unlikely]] {
+        refuse(request,
+               fault_ ? fault_.lasting_status() : fault_.describe(Code::closed, closed_here));
       } else if (request.verb == Verb::get || request.verb == Verb::put) {
         remote_.start(request);
       } else {
@@ -112,7 +117,7 @@ void Session::begin(Request& request) {
       break;
     case Verb::wait_connected:
       if (connected_ || fault_) {
-        refuse(request, connected_ ? Status() : fault_.status());
+        refuse(request, handshake_outcome(request));
       } else {
         connect_waiters_.push(request);
       }
@@ -127,6 +132,17 @@ void Session::begin(Request& request) {
   }
 }
 
+/// The expiry of `connect` is that outcome, unless the call could take it for its own.
+Status Session::handshake_outcome(const Request& waiter) const noexcept {
+  if (connected_) {
+    return {};
+  }
+  const Code code = fault_.status().code();
+  const bool ambiguous = (code == Code::timed_out && waiter.deadline != never) ||
+                         (code == Code::cancelled && waiter.stop.stop_possible());
+  return ambiguous ? fault_.lasting_status() : fault_.status();
+}
+
 void Session::refuse(Request& request, Status status) noexcept {
   request.status = std::move(status);
   host_.complete(request);
@@ -137,10 +153,10 @@ void Session::close() noexcept {
 }
 
 void Session::begin_close() {
-  if (!closing_) {
+  if (closing_ == Closing::no) {
     const bool failed = fault_ && fault_.status().code() != Code::closed;
-    receiver_.close(failed ? fault_.status() : fault_.describe(Code::closed, closed_here));
-    closing_ = true;
+    receiver_.close(failed ? fault_.lasting_status() : fault_.describe(Code::closed, closed_here));
+    closing_ = Closing::finishing;
   }
 }
 
@@ -148,15 +164,36 @@ void Session::advance_close() {
   if (phase_ != Phase::open || !sender_.idle() || !receiver_.idle() || !remote_.idle()) {
     return;
   }
-  if (!close_queued_) {
+  if (closing_ == Closing::finishing) {
     output_.control({.type = FrameType::close});
-    close_queued_ = true;
+    closing_ = Closing::queued;
   }
   pump_output();
   link_.flush();
-  if (close_left_ && link_.delivered()) {
+  if (closing_ == Closing::left && link_.finish_output(needs_receipt())) {
+    closing_ = Closing::sent;
+  }
+  if (closing_ == Closing::sent && (needs_receipt() ? link_.has_receipt() : link_.delivered())) {
     fault_.raise(Code::closed, closed_here);
   }
+}
+
+/// Without one, a frozen or dying peer cannot be told from one that holds the messages.
+bool Session::needs_receipt() const noexcept {
+  return (features_ & feature::receipts) != 0 && sender_.messages() != 0;
+}
+
+/// For a peer that is lost after the `close` frame has left: whether it had done what that asks.
+bool Session::peer_took_all() noexcept {
+  if (link_.has_receipt() || peer_saw_all_) {
+    return true;
+  }
+  const Transport& socket = link_.socket();
+  if (!closed_on_socket_ || sender_.messages() == 0) {
+    return !needs_receipt() && !socket.failure().ok();
+  }
+  // A peer cannot put a receipt inside a frame of its own, and then its clean end speaks for it.
+  return socket.ended_cleanly() && link_.delivered();
 }
 
 void Session::abort(Code code, std::string_view cause) noexcept {
@@ -172,6 +209,10 @@ void Session::abort(Status status) noexcept {
   guarded([&] { fault_.raise(std::move(status)); });
 }
 
+void Session::give_up_connecting(Code code, std::string_view cause) noexcept {
+  guarded([&] { fault_.give_up(code, Code::unreachable, cause); });
+}
+
 void Session::forget(const RegionMemory& region) noexcept {
   if (phase_ == Phase::open) {
     guarded([&] { paths_.forget(region); });
@@ -183,7 +224,7 @@ void Session::sweep(Sweep& sweep) noexcept {
     connect_waiters_.extract([&](Request& waiter) {
       const Code code = sweep.judge(waiter);
       if (code != Code::ok) {
-        refuse(waiter, fault_.describe(code, describe_expiry(waiter.verb, code)));
+        refuse(waiter, expiry_of(fault_, waiter.verb, code));
       }
       return code != Code::ok;
     });
@@ -191,11 +232,13 @@ void Session::sweep(Sweep& sweep) noexcept {
          waiter = Queue<Request>::after(*waiter)) {
       const Code code = sweep.judge(*waiter);
       if (code != Code::ok && phase_ == Phase::ended && receiver_.has_gated()) {
-        waiter->status = fault_.describe(code, describe_expiry(waiter->verb, code));
+        waiter->status = expiry_of(fault_, waiter->verb, code);
         receiver_.fail_gated(waiter->status);
-      } else if (code != Code::ok) {
-        fault_.raise(code, describe_expiry(waiter->verb, code) +
-                               " before the peer had read all that was written, so it was aborted");
+      } else if (code != Code::ok && phase_ != Phase::ended) {
+        const Status expiry = expiry_of(
+            waiter->verb, code, " before the peer had all that was written, so it was aborted");
+        waiter->status = fault_.describe(code, expiry.message());
+        fault_.give_up(Code::cancelled, Code::peer_lost, expiry.message());
       }
     }
     receiver_.sweep(sweep);
@@ -207,20 +250,37 @@ void Session::sweep(Sweep& sweep) noexcept {
   });
 }
 
+/// Gives whether the fault has ended only the connection, and left the session dialling again.
+bool Session::reject_connection() noexcept {
+  if ((phase_ != Phase::greeting && phase_ != Phase::proving) ||
+      !is_rejection(fault_.status().code()) ||
+      !host_.take_rejection({fault_.status().code(), fault_.cause()})) {
+    return false;
+  }
+  say_farewell();
+  fault_.clear();
+  output_.clear();
+  handshake_.reset();
+  phase_ = Phase::dialling;
+  input_ = Input::header;
+  gathered_ = 0;
+  return true;
+}
+
 void Session::end() noexcept {
   const Status& status = fault_.status();
   if (running()) {
     say_farewell();
   }
-  // A peer that hangs up once all has been sent has done what closing asks of it.
-  if (status.code() == Code::peer_lost && close_left_) {
-    fault_.replace(Status(Code::closed, "the pipe was closed at this end"));
+  if (fault_.came_from_peer() && status.code() == Code::peer_lost && closing_ >= Closing::left &&
+      peer_took_all()) {
+    fault_.replace(Code::closed, closed_here);
   }
   phase_ = Phase::ended;
   output_.abandon();
   // The channels go first: until they have stopped, no buffer is the caller's.
   paths_.stop();
-  receiver_.end(status, came_from_peer(status.code()));
+  receiver_.end();
   while (Request* waiter = connect_waiters_.pop()) {
     refuse(*waiter, status);
   }
@@ -238,7 +298,8 @@ void Session::wind_down() noexcept {
   if (finished()) {
     paths_.clear();
     while (Request* waiter = close_waiters_.pop()) {
-      refuse(*waiter, fault_.status().code() == Code::closed ? waiter->status : fault_.status());
+      const bool has_own = fault_.status().code() == Code::closed || !waiter->status.ok();
+      refuse(*waiter, has_own ? waiter->status : fault_.lasting_status());
     }
   }
 }
@@ -246,7 +307,7 @@ void Session::wind_down() noexcept {
 /// Sends what is ready, and the reason for the end, as far as that takes no waiting.
 void Session::say_farewell() noexcept {
   const Status& status = fault_.status();
-  if (came_from_peer(status.code())) {
+  if (fault_.came_from_peer()) {
     return;
   }
   try {
@@ -254,7 +315,9 @@ void Session::say_farewell() noexcept {
       output_.drain();
     }
     if (output_.idle() && phase_ != Phase::greeting) {
-      output_.control({.type = FrameType::fail, .flags = static_cast<std::uint16_t>(status.code())},
+      output_.control({.type = FrameType::fail,
+                       .flags = static_cast<std::uint16_t>(status.code()),
+                       .argument = receiver_.messages()},
                       reason_bytes(fault_.cause()));
       output_.stage_control();
       output_.drain();

@@ -26,6 +26,7 @@ class Session {
     /// Null if there is no secret. With one, the nonce must be fresh.
     const SecretKey* key = nullptr;
     std::optional<Nonce> nonce{};
+    Features features = 0;
   };
 
   Session(SessionHost& host, IncomingPool& pool, const Setup& setup);
@@ -40,8 +41,10 @@ class Session {
   }
   /// Finished, with nothing left to read either. It needs no more turns.
   [[nodiscard]] bool exhausted() const noexcept { return finished() && !receiver_.has_messages(); }
-  /// Closed but for the peer's receipt of that, which no event announces.
-  [[nodiscard]] bool lingering() const noexcept { return close_queued_ && phase_ != Phase::ended; }
+  /// Closed but for the delivery of that, which no event announces, or the peer's receipt.
+  [[nodiscard]] bool lingering() const noexcept {
+    return closing_ >= Closing::queued && phase_ != Phase::ended;
+  }
   [[nodiscard]] const std::string& peer_name() const noexcept { return peer_name_; }
   /// Changes whenever a frame arrives, on any transport.
   [[nodiscard]] std::uint64_t arrivals() const noexcept { return frames_ + receiver_.messages(); }
@@ -56,6 +59,8 @@ class Session {
   void close() noexcept;
   void abort(Code code, std::string_view cause) noexcept;
   void abort(Status status) noexcept;
+  /// The deadline or the stop request of `connect` has come.
+  void give_up_connecting(Code code, std::string_view cause) noexcept;
   void forget(const RegionMemory& region) noexcept;
 
   // In shortcuts.h.
@@ -88,19 +93,21 @@ class Session {
  private:
   enum class Input : std::uint8_t { header, message, bulk, control };
   enum class Batch : std::uint8_t { other, message, bulk, close };
+  /// The steps of an orderly close. The last three tell how far the `close` frame has come.
+  enum class Closing : std::uint8_t { no, finishing, queued, left, sent };
 
   /// Runs one step, and ends the session if that raised the fault.
   template <typename Step>
   void guarded(Step step) noexcept {
     try {
       step();
-      if (closing_ && !fault_) [[unlikely]] {
+      if (closing_ != Closing::no && !fault_) [[unlikely]] {
         advance_close();
       }
     } catch (const std::bad_alloc&) {
       fault_.raise(out_of_memory());
     }
-    if (fault_ && phase_ != Phase::ended) [[unlikely]] {
+    if (fault_ && phase_ != Phase::ended && !reject_connection()) {
       end();
     }
     if (phase_ == Phase::ended) [[unlikely]] {
@@ -108,7 +115,7 @@ class Session {
     }
   }
   [[nodiscard]] bool is_clear() const noexcept {
-    return phase_ == Phase::open && !closing_ && !fault_;
+    return phase_ == Phase::open && closing_ == Closing::no && !fault_;
   }
   [[nodiscard]] bool running() const noexcept {
     return phase_ != Phase::dialling && phase_ != Phase::ended;
@@ -119,7 +126,11 @@ class Session {
   void refuse(Request& request, Status status) noexcept;
   void begin_close();
   void advance_close();
+  [[nodiscard]] bool needs_receipt() const noexcept;
+  [[nodiscard]] bool peer_took_all() noexcept;
   void negotiate();
+  [[nodiscard]] Status handshake_outcome(const Request& waiter) const noexcept;
+  bool reject_connection() noexcept;
   void end() noexcept;
   void wind_down() noexcept;
   void say_farewell() noexcept;
@@ -165,10 +176,12 @@ class Session {
   std::uint64_t messages_at_nap_ = 0;
 
   bool connected_ = false;
-  bool closing_ = false;
-  bool close_queued_ = false;
-  /// The transport has taken the `close` frame. Nothing follows it.
-  bool close_left_ = false;
+  Closing closing_ = Closing::no;
+  bool closed_on_socket_ = false;
+  /// The peer has failed, and said that it had seen every message.
+  bool peer_saw_all_ = false;
+  /// Those that both ends have.
+  Features features_ = 0;
   Queue<Request> connect_waiters_;
   Queue<Request> close_waiters_;
 

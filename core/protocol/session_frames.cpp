@@ -113,10 +113,8 @@ bool Session::pump_input(bool patient) {
 
 bool Session::read_hello() {
   if (!handshake_->read()) {
-    if (handshake_->unanswered() && !link_.input().failure().ok() && host_.dials_again()) {
-      phase_ = Phase::dialling;
-      handshake_.reset();
-      output_.abandon();
+    if (handshake_->unanswered() && link_.socket().failure().code() == Code::peer_lost) {
+      fault_.raise(Code::peer_lost, "it hung up without a hello");
     } else if (!handshake_->lane()) {
       link_.starved();
     } else if (host_.hand_over(*handshake_->lane())) {
@@ -141,8 +139,11 @@ void Session::admit_peer() {
     fault_.set_peer(fmt::format("{} at {}", peer_name_, fault_.peer()));
   }
   phase_ = Phase::negotiating;
+  features_ = hello_.features & peer.features;
   sender_.open(peer.window);
-  host_.admitted(peer.peer_timeout);
+  if (const Status status = host_.admitted(peer.peer_timeout); !status) {
+    return fault_.raise(status.code(), status.message());
+  }
   paths_.start(peer.paths);
   negotiate();
 }
@@ -257,7 +258,7 @@ void Session::on_control_frame(Bytes body) {
   }
   switch (header_.type) {
     case FrameType::beat:
-      return;
+      return link_.on_beat(header_);
     case FrameType::done:
       return sender_.on_done(header_, body);
     case FrameType::credit:
@@ -279,8 +280,12 @@ void Session::on_control_frame(Bytes body) {
     case FrameType::move:
       return link_.move_input(header_.path);
     case FrameType::close:
+      if ((features_ & feature::receipts) != 0) {
+        link_.socket().send_receipt();
+      }
       return fault_.raise(Code::closed, "the peer closed it");
     case FrameType::fail:
+      peer_saw_all_ = header_.argument == sender_.messages();
       return fault_.raise(Code::peer_lost, "it ended at the peer: " + reason_text(body));
     case FrameType::control:
       paths_.on_control(header_, body);
@@ -321,7 +326,8 @@ bool Session::pump_output() {
     } else if (batch_ == Batch::bulk) {
       producer_->produced();
     } else if (batch_ == Batch::close) {
-      close_left_ = true;
+      closing_ = Closing::left;
+      closed_on_socket_ = link_.writes_to_socket();
     }
   }
   return worked;
@@ -329,7 +335,7 @@ bool Session::pump_output() {
 
 /// At a frame boundary, chooses what goes next. Gives false if there is nothing to do.
 bool Session::stage_batch() {
-  if (close_left_) [[unlikely]] {
+  if (closing_ >= Closing::left) [[unlikely]] {
     return false;
   }
   link_.note_boundary();
@@ -338,7 +344,7 @@ bool Session::stage_batch() {
     receiver_.return_credit();
   }
   if (output_.has_control()) {
-    batch_ = close_queued_ ? Batch::close : Batch::other;
+    batch_ = closing_ == Closing::queued ? Batch::close : Batch::other;
     output_.stage_control();
     return true;
   }

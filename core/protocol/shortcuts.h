@@ -100,7 +100,7 @@ inline DescriptorData* Receiver::try_admit(const FrameHeader& header, Bytes head
   if (!is_admissible(header) || held_cost_ >= window_) [[unlikely]] {
     return nullptr;
   }
-  DescriptorData& message = pool_.take();
+  DescriptorData& message = pool_.take(header);
   bool good = false;
   try {
     message.head.append(head);

@@ -65,9 +65,18 @@ class Transport {
   /// Why nothing more will arrive: `protocol_error` if the peer corrupted the stream.
   [[nodiscard]] const Status& failure() const noexcept { return failure_; }
 
-  /// For the socket. While they are held, what is written need not end a frame, and no heartbeat
-  /// may follow it.
+  // For the socket.
+
+  /// While they are held, what is written need not end a frame, and no heartbeat may follow it.
   virtual void hold_beats(bool /*held*/) {}
+  /// Sends a receipt at once, if it is between frames and has room.
+  virtual void send_receipt() {}
+  /// Nothing more is written, heartbeats included. With `show`, the peer sees the stream end, while
+  /// input goes on. Gives false, having done nothing, while it still holds bytes back.
+  virtual bool end_output(bool /*show*/) { return true; }
+  /// Whether the peer ended the stream having read all that had reached it. A process that leaves
+  /// bytes unread resets the connection instead.
+  [[nodiscard]] bool ended_cleanly() const noexcept { return ended_cleanly_; }
 
   /// For a transport whose stream can resume on another. Stops it for good, and gives the count of
   /// bytes that have arrived. Those stay readable.
@@ -110,11 +119,16 @@ class Transport {
       failure_ = std::move(status);
     }
   }
+  void end_cleanly() noexcept {
+    ended_cleanly_ = ended_cleanly_ || failure_.ok();
+    fail(Status(Code::peer_lost, "the peer was lost: its connection ended without a close"));
+  }
 
  private:
   const std::byte* next_ = nullptr;
   const std::byte* end_ = nullptr;
   bool arrives_unaided_ = false;
+  bool ended_cleanly_ = false;
   Status failure_;
 };
 

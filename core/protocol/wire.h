@@ -68,6 +68,15 @@ enum class FrameType : std::uint8_t {
   synced = 20,
 };
 
+/// What a release can do that the first could not. Each end's hello has a bit for each, and one
+/// is used only if both have it.
+using Features = std::uint32_t;
+namespace feature {
+/// An end that has read `close`, or seen the socket's input end, answers with a receipt.
+inline constexpr Features receipts = 1U << 0;
+inline constexpr Features all = receipts;
+}  // namespace feature
+
 struct FrameHeader {
   FrameType type{};
   PathId path{};
@@ -77,6 +86,17 @@ struct FrameHeader {
   std::uint64_t argument = 0;
 };
 static_assert(sizeof(FrameHeader) == 16);
+
+// The argument of a `message` frame.
+constexpr std::uint64_t message_argument(std::size_t head_bytes, std::size_t tensors) noexcept {
+  return std::uint64_t{tensors} << 32 | head_bytes;
+}
+constexpr std::size_t head_bytes_of(const FrameHeader& header) noexcept {
+  return header.argument & 0xffff'ffff;
+}
+constexpr std::size_t tensor_count_of(const FrameHeader& header) noexcept {
+  return header.argument >> 32;
+}
 
 /// What a connection sends in place of a hello, to join a pipe as one of its lanes.
 struct LaneOpening {
@@ -99,6 +119,8 @@ inline constexpr std::uint16_t put = 1U << 2;
 }  // namespace message_flag
 
 inline constexpr std::uint16_t no_flags = 0;
+/// On a `beat` frame: its sender is alive, and holds all that the other end has sent.
+inline constexpr std::uint16_t receipt_flag = 1;
 /// On an `exposed` frame.
 inline constexpr std::uint16_t writable_flag = 1;
 /// On an empty `bulk` frame: the rest of the pull will not come, since its offer was withdrawn.

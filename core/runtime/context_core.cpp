@@ -1,6 +1,6 @@
 #include "core/runtime/context_core.h"
 
-#include <vector>
+#include <bit>
 
 namespace tensorwire::detail {
 namespace {
@@ -19,16 +19,32 @@ std::shared_ptr<ContextCore> ContextCore::create(ContextOptions& options) {
                                         delete ended;
                                       }
                                     });
+  // Its sentence is made now, while there is memory.
+  out_of_memory();
+  // The pulse comes second, since the loop keeps its descriptors off the standard streams.
   Status started = core->driver_.start(core->settings_.mode == Mode::thread, core);
+  started = started ? unless_out_of_memory([&] { return core->pulse_.open(); }) : started;
   if (core->settings_.status.ok()) {
     core->settings_.status = std::move(started);
+  }
+  if (!core->settings_.remarks.empty()) {
+    core->driver_.submit(core->remarks_task_);
   }
   return core;
 }
 
 ContextCore::ContextCore(Settings settings)
-    : settings_(std::move(settings)),
-      regions_([this](auto memory) { on_region_end(std::move(memory)); }) {}
+    : settings_(std::move(settings)), regions_([this] {
+        if (forget_task_.request()) {
+          loop_.defer(forget_task_);
+        }
+      }) {}
+
+void ContextCore::log_remarks() noexcept {
+  for (const auto& [level, line] : settings_.remarks) {
+    log(level, line);
+  }
+}
 
 Status ContextCore::status() const {
   if (inherited()) {
@@ -42,6 +58,8 @@ Status ContextCore::enrol(Endpoint& endpoint) noexcept {
     if (!settings_.status.ok() || closing_) {
       return settings_.status.ok() ? closed_status() : settings_.status;
     }
+    endpoint.make_timer();
+    visited_.reserve(std::bit_ceil(live_.size() + 1));
     live_.insert(&endpoint);
     return {};
   } catch (const std::bad_alloc&) {
@@ -67,11 +85,12 @@ void ContextCore::close() noexcept {
     return;
   }
   closed_.store(true);
-  Waiter waiter;
-  Waiter* const waiting = may_block() ? &waiter : nullptr;
-  driver_.submit(make_task([this, waiting] { begin_close(waiting); }));
-  if (waiting != nullptr) {
-    driver_.wait(waiter, driver_.enter(true));
+  if (may_block()) {
+    CloseCall call(*this);
+    driver_.submit(call);
+    driver_.wait(call.waiter, driver_.enter(true));
+  } else if (close_task_.request()) {
+    driver_.submit(close_task_);
   }
 }
 
@@ -82,16 +101,11 @@ void ContextCore::release() noexcept {
   }
 }
 
-void ContextCore::begin_close(Waiter* waiter) noexcept {
-  if (waiter != nullptr) {
-    close_waiters_.push_back(waiter);
-  }
+void ContextCore::begin_close() noexcept {
   driver_.set_draining(true);
   if (!std::exchange(closing_, true)) {
     const TimePoint deadline = Clock::now() + linger;
-    for (Endpoint* endpoint : std::vector(live_.begin(), live_.end())) {
-      endpoint->shut_down(deadline);
-    }
+    for_each_endpoint([&](Endpoint* endpoint) { endpoint->shut_down(deadline); });
   }
   if (live_.empty() && !std::exchange(finish_queued_, true)) {
     loop_.call(finish_task_);
@@ -107,23 +121,24 @@ void ContextCore::finish_close() noexcept {
   finish_queued_ = false;
   driver_.set_draining(false);
   driver_.end_polls();
-  for (Waiter* waiter : std::exchange(close_waiters_, {})) {
-    driver_.finish(*waiter);
+  while (CloseCall* call = close_calls_.pop()) {
+    driver_.finish(call->waiter);
   }
 }
 
-void ContextCore::log(LogLevel level, std::string line) noexcept {
+void ContextCore::log(LogLevel level, std::string_view line) noexcept {
   if (!logs(level)) {
     return;
   }
   try {
-    loop_.call(make_task([this, level, text = std::move(line)] {
+    std::unique_ptr<Task> task = make_task([this, level, text = std::string(line)] {
       try {
         settings_.log_sink(level, text);
       } catch (...) {
         return;  // There is nowhere left to report it.
       }
-    }));
+    });
+    loop_.call(*task.release());
   } catch (const std::bad_alloc&) {
     return;
   }
@@ -142,9 +157,11 @@ void ContextCore::warn_of_open_port(std::string_view address) noexcept {
   }
 }
 
-Status ContextCore::add_region(const std::shared_ptr<const RegionMemory>& memory) {
+Result<std::unique_ptr<Task>> ContextCore::add_region(
+    const std::shared_ptr<const RegionMemory>& memory) {
   const auto start = reinterpret_cast<std::uintptr_t>(memory->data);
-  Task& task = make_task([this, memory] {
+  std::unique_ptr<Task> removal = make_task([this, memory] { regions_.remove(*memory); });
+  std::unique_ptr<Task> addition = make_task([this, memory] {
     try {
       regions_.add(memory);
     } catch (const std::bad_alloc&) {
@@ -155,31 +172,27 @@ Status ContextCore::add_region(const std::shared_ptr<const RegionMemory>& memory
     const std::lock_guard lock(extents_mutex_);
     auto before = extents_.lower_bound(start + memory->size);
     if (before != extents_.begin() && (--before)->second > start) {
-      task.abandon();
       return error(Code::invalid_argument,
                    "the {} bytes at {:#x} overlap the region of {} bytes at {:#x}", memory->size,
                    start, before->second - before->first, before->first);
     }
     extents_.emplace(start, start + memory->size);
   }
-  driver_.submit(task);
-  return {};
+  driver_.submit(std::move(addition));
+  return removal;
 }
 
-void ContextCore::remove_region(std::shared_ptr<const RegionMemory> memory) noexcept {
-  const auto start = reinterpret_cast<std::uintptr_t>(memory->data);
+void ContextCore::remove_region(const void* start, std::unique_ptr<Task> removal) noexcept {
   // In this order, so that the loop forgets it before it learns of a successor at its address.
-  driver_.submit(make_task([this, ended = std::move(memory)] { regions_.remove(*ended); }));
+  driver_.submit(std::move(removal));
   const std::lock_guard lock(extents_mutex_);
-  extents_.erase(start);
+  extents_.erase(reinterpret_cast<std::uintptr_t>(start));
 }
 
-void ContextCore::on_region_end(std::shared_ptr<const RegionMemory> memory) noexcept {
-  loop_.defer(make_task([this, ended = std::move(memory)] {
-    for (Endpoint* endpoint : std::vector(live_.begin(), live_.end())) {
-      endpoint->forget(*ended);
-    }
-  }));
+void ContextCore::forget_regions() noexcept {
+  while (const std::unique_ptr<RegionEntry> ended = regions_.take_ended()) {
+    for_each_endpoint([&](Endpoint* endpoint) { endpoint->forget(*ended->memory); });
+  }
 }
 
 }  // namespace tensorwire::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <memory>
@@ -11,6 +12,7 @@
 #include "core/protocol/incoming.h"
 #include "core/protocol/region_table.h"
 #include "core/runtime/endpoint.h"
+#include "core/runtime/pulse.h"
 #include "core/runtime/quick_callback.h"
 #include "core/runtime/settings.h"
 #include "platform/fork.h"
@@ -32,9 +34,10 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   OperationPool& operations() noexcept { return operations_; }
   /// Success, or why nothing new can be made.
   [[nodiscard]] Status status() const;
-  /// Refuses a region that overlaps another.
-  Status add_region(const std::shared_ptr<const RegionMemory>& memory);
-  void remove_region(std::shared_ptr<const RegionMemory> memory) noexcept;
+  /// Refuses a region that overlaps another. Gives what `remove_region` needs, so that that cannot
+  /// fail.
+  Result<std::unique_ptr<Task>> add_region(const std::shared_ptr<const RegionMemory>& memory);
+  void remove_region(const void* start, std::unique_ptr<Task> removal) noexcept;
   void close() noexcept;
   /// The `Context` has gone.
   void release() noexcept;
@@ -42,6 +45,7 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   // From the loop's holder.
 
   Loop& loop() noexcept { return loop_; }
+  Pulse& pulse() noexcept { return pulse_; }
   QuickPool<QuickStatus>& quick_statuses() noexcept { return quick_statuses_; }
   QuickPool<QuickDescriptor>& quick_descriptors() noexcept { return quick_descriptors_; }
   IncomingPool& incoming() noexcept { return incoming_; }
@@ -51,20 +55,41 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   Status enrol(Endpoint& endpoint) noexcept;
   void note_finished(Endpoint& endpoint) noexcept;
   [[nodiscard]] bool logs(LogLevel level) const noexcept { return level >= settings_.log_level; }
-  void log(LogLevel level, std::string line) noexcept;
+  /// With no memory for it, the line is lost.
+  void log(LogLevel level, std::string_view line) noexcept;
   /// Once for each context.
   void warn_of_open_port(std::string_view address) noexcept;
 
  private:
+  /// A `close` that waits, on its caller's stack.
+  struct CloseCall final : Task {
+    explicit CloseCall(ContextCore& owner) noexcept : context(owner) {}
+    void run() noexcept override {
+      context.close_calls_.push(*this);
+      context.begin_close();
+    }
+
+    ContextCore& context;
+    Waiter waiter;
+  };
+
+  /// `visit` may end endpoints.
+  template <typename Visit>
+  void for_each_endpoint(Visit visit) noexcept {
+    visited_.assign(live_.begin(), live_.end());
+    std::for_each(visited_.begin(), visited_.end(), visit);
+  }
   [[nodiscard]] bool may_block() const noexcept;
-  void begin_close(Waiter* waiter) noexcept;
+  void begin_close() noexcept;
   void finish_close() noexcept;
-  void on_region_end(std::shared_ptr<const RegionMemory> memory) noexcept;
+  void forget_regions() noexcept;
+  void log_remarks() noexcept;
 
   const ProcessMark process_;
   Settings settings_;
   Loop loop_;
   Driver driver_{loop_};
+  Pulse pulse_;
   OperationPool operations_;
   QuickPool<QuickStatus> quick_statuses_;
   QuickPool<QuickDescriptor> quick_descriptors_;
@@ -73,12 +98,17 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   std::map<std::type_index, std::shared_ptr<void>> shared_;
   /// The endpoints that have not finished.
   std::unordered_set<Endpoint*> live_;
+  /// It always has room for them.
+  std::vector<Endpoint*> visited_;
 
   std::atomic<bool> closed_ = false;
   bool closing_ = false;
   bool finish_queued_ = false;
   bool warned_of_open_port_ = false;
-  std::vector<Waiter*> close_waiters_;
+  Queue<CloseCall> close_calls_;
+  RequestedTask<ContextCore, &ContextCore::begin_close> close_task_{*this};
+  RequestedTask<ContextCore, &ContextCore::forget_regions> forget_task_{*this};
+  MemberTask<ContextCore, &ContextCore::log_remarks> remarks_task_{*this};
   MemberTask<ContextCore, &ContextCore::finish_close> finish_task_{*this};
 
   std::mutex extents_mutex_;

@@ -1,9 +1,10 @@
 #include "core/runtime/dialer.h"
 
+#include <algorithm>
 #include <cerrno>
-#include <cstring>
 
 #include "core/runtime/context_core.h"
+#include "platform/interfaces.h"
 #include "platform/socket.h"
 #include "platform/thread.h"
 
@@ -18,14 +19,28 @@ constexpr Duration first_pause = 5ms;
 constexpr Duration longest_pause = 500ms;
 /// A silent address gives way to the next after this, which allows for one lost SYN.
 constexpr Duration patience = 2s;
+constexpr Duration longest_hello_patience = 1min;
+
+bool is_connected(const Fd& socket) {
+  SocketAddress peer;
+  return ::getpeername(socket.get(), peer.get(), &peer.length) == 0;
+}
 
 /// Dialling a free local port can, by chance, connect a socket to itself.
 bool is_connected_to_itself(const Fd& socket) {
-  SocketAddress own;
-  SocketAddress peer;
-  return ::getsockname(socket.get(), own.get(), &own.length) == 0 && own.family() != AF_UNIX &&
-         ::getpeername(socket.get(), peer.get(), &peer.length) == 0 &&
-         std::memcmp(own.get(), peer.get(), own.length) == 0;
+  const TcpEnd own = own_end(socket);
+  return own.port != 0 && own == peer_end(socket);
+}
+
+/// An address that this host has too, as every host has Docker's bridge, leads back here. In a list
+/// of another host's addresses it is the least likely to be the peer, so it goes last.
+void put_own_addresses_last(std::vector<Address>& targets) {
+  if (targets.size() > 1) {
+    std::stable_partition(targets.begin(), targets.end(), [](const Address& target) {
+      const std::optional<SocketAddress> literal = resolve_literal(target);
+      return !literal || !is_own_address(*literal);
+    });
+  }
 }
 
 }  // namespace
@@ -37,8 +52,12 @@ Dialer::Dialer(ContextCore& context, std::vector<Address> targets, bool persiste
       persistent_(persistent),
       on_done_(std::move(on_done)),
       self_(std::make_shared<Dialer*>(this)),
+      failures_(targets_.size()),
       pause_(first_pause),
-      timer_(context.loop().reactor(), [this] { guarded([this] { on_timer(); }); }) {}
+      hello_patience_(patience),
+      timer_(context.loop().reactor(), [this] { guarded([this] { on_timer(); }); }) {
+  put_own_addresses_last(targets_);
+}
 
 Dialer::~Dialer() { *self_ = nullptr; }
 
@@ -55,34 +74,50 @@ void Dialer::start() noexcept {
   guarded([this] { begin_round(); });
 }
 
-void Dialer::reject(std::string_view why) noexcept {
+TimePoint Dialer::hello_deadline() const noexcept {
+  return is_alone() ? never : Clock::now() + hello_patience_;
+}
+
+void Dialer::reject(const Status& why) noexcept {
   guarded([&] {
-    note_failure(error(Code::unreachable, "{}: {}", escape(to_string(addresses_[next_ - 1])), why));
+    greeting_ = false;
+    met_silence_ = met_silence_ || why.code() == Code::unreachable;
+    // In poll mode, this end may have been away since it dialled.
+    const bool was_late =
+        why.code() == Code::peer_lost && Clock::now() - dialled_at_ >= stranger_grace;
+    note_failure(error(why.code(), "{}: {}{}", escape(to_string(address())), why.message(),
+                       was_late ? " (a busy listener gives up waiting after a second)" : ""));
+    dialled_twice_ = was_late && !dialled_twice_;
+    next_ -= dialled_twice_ ? 1 : 0;
     try_next();
   });
 }
 
-std::string Dialer::failures() const {
-  // The last whole round has a word on every address.
-  if (!earlier_failures_.empty()) {
-    return earlier_failures_;
+Status Dialer::give_up() {
+  if (greeting_) {
+    note_failure(error(Code::unreachable, "{}: the peer did not finish the handshake",
+                       escape(to_string(address()))));
+  } else if (socket_) {
+    failures_.note_if_new(
+        next_target_ - 1, to_string(address()),
+        error(Code::unreachable, "{}: it did not answer", escape(to_string(address()))));
   }
-  if (!failures_.empty()) {
-    return socket_ ? fmt::format("{}; {}: it did not answer", failures_,
-                                 escape(to_string(addresses_[next_ - 1])))
-                   : failures_;
-  }
-  return addresses_.empty() ? "its name was still being looked up" : "it did not answer";
+  return error(failures_.code(Code::timed_out), "connect timed out: {}",
+               failures_.empty() ? "its name was still being looked up" : failures_.text());
 }
 
 void Dialer::begin_round() {
-  earlier_failures_ = std::exchange(failures_, {});
-  failure_code_ = Code::unreachable;
+  if (std::exchange(met_silence_, false)) {
+    hello_patience_ = std::min(2 * hello_patience_, longest_hello_patience);
+  }
   next_target_ = 0;
   look_up_next();
 }
 
 void Dialer::look_up_next() {
+  while (next_target_ < targets_.size() && failures_.rules_out(next_target_)) {
+    ++next_target_;
+  }
   if (next_target_ == targets_.size()) {
     end_round();
     return;
@@ -92,29 +127,34 @@ void Dialer::look_up_next() {
     on_resolved(std::vector{*literal});
     return;
   }
+  // The way back is made here, where having no memory for it can be reported.
+  const auto found = std::make_shared<Result<std::vector<SocketAddress>>>(out_of_memory());
+  std::unique_ptr<Task> report = make_task([self = self_, found] {
+    if (Dialer* dialer = *self) {
+      dialer->guarded([&] { dialer->on_resolved(std::move(*found)); });
+    }
+  });
   // Not on libuv's thread pool: a lookup there cannot be abandoned, and would hold up shutdown.
-  const bool started = start_detached(
-      "tensorwire-dns", [address = target, self = self_, weak = context_.weak_from_this()] {
-        Result<std::vector<SocketAddress>> addresses = resolve(address);
+  const bool started =
+      start_detached("tensorwire-dns", [address = target, found, report = std::move(report),
+                                        weak = context_.weak_from_this()]() mutable {
+        *found = unless_out_of_memory([&] { return resolve(address); });
         if (const std::shared_ptr<ContextCore> context = weak.lock()) {
-          context->driver().post(make_task([self, found = std::move(addresses)]() mutable {
-            if (Dialer* dialer = *self) {
-              dialer->guarded([&] { dialer->on_resolved(std::move(found)); });
-            }
-          }));
+          context->driver().post(*report.release());
         }
       });
   if (!started) {
-    on_resolved(error(Code::resource_exhausted, "cannot start a thread to look the name up"));
+    on_resolved(no_thread("to look a name up"));
   }
 }
 
 void Dialer::on_resolved(Result<std::vector<SocketAddress>> addresses) {
   if (!addresses) {
-    note_failure(addresses.status());
+    failures_.note(next_target_ - 1, {}, addresses.status());
     look_up_next();
     return;
   }
+  failures_.forget(next_target_ - 1, {});
   addresses_ = std::move(*addresses);
   next_ = 0;
   try_next();
@@ -122,13 +162,12 @@ void Dialer::on_resolved(Result<std::vector<SocketAddress>> addresses) {
 
 void Dialer::try_next() {
   watcher_.reset();
-  while (next_ < addresses_.size()) {
-    const SocketAddress& address = addresses_[next_++];
-    socket_ = open_socket(address.family(), SOCK_STREAM);
-    if (!socket_ ||
-        (::connect(socket_.get(), address.get(), address.length) != 0 && errno != EINPROGRESS)) {
-      const int number = errno;
-      note_failure(os_error(Code::unreachable, escape(to_string(address)), number));
+  while (next_++ < addresses_.size()) {
+    dialled_at_ = Clock::now();
+    socket_ = open_socket(address().family(), SOCK_STREAM);
+    if (!socket_ || (::connect(socket_.get(), address().get(), address().length) != 0 &&
+                     errno != EINPROGRESS)) {
+      note_failure(connect_error(address(), errno));
       continue;
     }
     watcher_.emplace(context_.loop().reactor(), socket_,
@@ -140,8 +179,8 @@ void Dialer::try_next() {
     watcher_->watch({.write = true});
     const bool is_last = next_ == addresses_.size() && next_target_ == targets_.size();
     // A lone address is left to the kernel's own retries.
-    const bool is_alone = addresses_.size() == 1 && targets_.size() == 1;
-    timer_.set(is_alone || (is_last && !persistent_) ? never : Clock::now() + patience);
+    timer_.set(is_alone() || (is_last && !persistent_ && !met_silence_) ? never
+                                                                        : dialled_at_ + patience);
     return;
   }
   socket_ = Fd();
@@ -157,37 +196,39 @@ void Dialer::on_writable() {
   }
   if (number == 0 && !is_connected_to_itself(socket_)) {
     watcher_.reset();
+    greeting_ = true;
     finish(std::move(socket_));
     return;
   }
-  note_failure(os_error(Code::unreachable, escape(to_string(addresses_[next_ - 1])),
-                        number != 0 ? number : ECONNREFUSED));
+  note_failure(connect_error(address(), number != 0 ? number : ECONNREFUSED));
   try_next();
 }
 
 void Dialer::on_timer() {
-  if (socket_) {
-    note_failure(os_error(Code::unreachable, escape(to_string(addresses_[next_ - 1])), ETIMEDOUT));
-    try_next();
-  } else {
+  if (!socket_) {
     begin_round();
+  } else if (is_connected(socket_)) {
+    on_writable();  // In time, but the loop has been away.
+  } else {
+    note_failure(connect_error(address(), ETIMEDOUT));
+    try_next();
   }
 }
 
 void Dialer::note_failure(const Status& status) {
-  failures_ += (failures_.empty() ? "" : "; ") + status.message();
-  if (status.code() == Code::resource_exhausted) {
-    failure_code_ = status.code();
-  }
+  failures_.note(next_target_ - 1, to_string(address()), status);
 }
 
 void Dialer::end_round() {
-  if (persistent_) {
+  // What stayed silent may be the peer, busy for now. The pipe's deadline bounds this.
+  if (met_silence_ || (persistent_ && !failures_.rules_out_all())) {
     timer_.set(Clock::now() + pause_);
     pause_ = std::min(2 * pause_, longest_pause);
-  } else {
-    finish(Status(failure_code_, "cannot connect: " + failures_));
+    return;
   }
+  const bool hung_up = targets_.size() == 1 && failures_.has(Code::peer_lost);
+  finish(error(failures_.code(hung_up ? Code::peer_lost : Code::unreachable), "cannot connect: {}",
+               failures_.text()));
 }
 
 void Dialer::finish(Result<Fd> result) {

@@ -7,17 +7,23 @@
 #include <vector>
 
 #include "core/loop/reactor.h"
+#include "core/runtime/dial_failures.h"
 #include "platform/address.h"
 
 namespace tensorwire::detail {
 
 class ContextCore;
 
-/// Makes one connection: it looks each target up, and tries each of its addresses in turn.
+/// A real peer greets in a round trip or two. A listener that is short of room may drop a
+/// connection that has had this long.
+inline constexpr Duration stranger_grace = std::chrono::seconds(1);
+
+/// Finds the connection on which a pipe's peer answers. In each *round* it looks each target up,
+/// and tries each of its addresses in turn.
 class Dialer {
  public:
   /// `on_done` is called from `start` at the earliest, and again only after `reject`. It may
-  /// destroy the dialer. A `persistent` dialer starts again when every address has failed.
+  /// destroy the dialer. A `persistent` dialer starts another round when every address has failed.
   Dialer(ContextCore& context, std::vector<Address> targets, bool persistent,
          std::function<void(Result<Fd>)> on_done);
   ~Dialer();
@@ -25,11 +31,12 @@ class Dialer {
   Dialer& operator=(const Dialer&) = delete;
 
   void start() noexcept;
-  /// The connection that it made was no good, so it goes on to the next address.
-  void reject(std::string_view why) noexcept;
-  [[nodiscard]] bool persistent() const noexcept { return persistent_; }
-  /// What each address did when it was last tried.
-  [[nodiscard]] std::string failures() const;
+  /// When the connection that it has just given must have brought a hello, or else give way.
+  [[nodiscard]] TimePoint hello_deadline() const noexcept;
+  /// That connection was no good, so it goes on. `unreachable` means that it stayed silent.
+  void reject(const Status& why) noexcept;
+  /// For a deadline: what each address did when it was last tried.
+  [[nodiscard]] Status give_up();
 
  private:
   void begin_round();
@@ -44,20 +51,32 @@ class Dialer {
   template <typename Step>
   void guarded(Step step) noexcept;
 
+  /// The one being tried.
+  [[nodiscard]] const SocketAddress& address() const noexcept { return addresses_[next_ - 1]; }
+  [[nodiscard]] bool is_alone() const noexcept {
+    return targets_.size() == 1 && addresses_.size() == 1;
+  }
+
   ContextCore& context_;
-  const std::vector<Address> targets_;
+  std::vector<Address> targets_;
   const bool persistent_;
   std::function<void(Result<Fd>)> on_done_;
   /// How a lookup finds its way back. Null inside once the dialer has gone.
   std::shared_ptr<Dialer*> self_;
 
+  /// Of the target being tried.
   std::vector<SocketAddress> addresses_;
   std::size_t next_target_ = 0;
   std::size_t next_ = 0;
-  std::string failures_;
-  std::string earlier_failures_;
-  Code failure_code_ = Code::unreachable;
+  DialFailures failures_;
   Duration pause_;
+  Duration hello_patience_;
+  /// In this round, an address accepted and then said nothing.
+  bool met_silence_ = false;
+  /// The connection has been given, and not rejected.
+  bool greeting_ = false;
+  bool dialled_twice_ = false;
+  TimePoint dialled_at_{};
   Fd socket_;
   std::optional<Watcher> watcher_;
   Timer timer_;

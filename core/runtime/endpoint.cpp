@@ -49,6 +49,13 @@ void Endpoint::end_operation(Operation& operation) noexcept {
   }
 }
 
+void Endpoint::detach(Operation& operation) noexcept {
+  Outcome& outcome = *std::exchange(operation.outcome, nullptr);
+  operation.on_status = std::move(*std::exchange(outcome.rest, nullptr));
+  context_.loop().owe(urgent_ ? 1 : 0);
+  context_.driver().finish(outcome);
+}
+
 void Endpoint::deliver(Operation& operation) noexcept {
   if (operation.verb == Verb::read_descriptor && operation.status.ok()) {
     note_shown();
@@ -73,7 +80,9 @@ void Endpoint::report_exception(Verb verb) noexcept {
   try {
     throw;
   } catch (const std::exception& exception) {
-    callback_threw(verb, escape(exception.what()));
+    const Status what = unless_out_of_memory(
+        [&] { return Status(Code::callback_failed, escape(exception.what())); });
+    callback_threw(verb, what.message());
   } catch (...) {
     callback_threw(verb, "something that is not a std::exception");
   }
@@ -104,18 +113,18 @@ void Endpoint::call_back(Operation& operation) noexcept {
   }
 }
 
+void Endpoint::make_timer() {
+  timer_.emplace(context_.loop().reactor(), [this] {
+    next_sweep_ = never;
+    sweep_now();
+  });
+}
+
 void Endpoint::set_timer(TimePoint time) noexcept {
-  if (finished_) {
-    return;
+  if (timer_) {
+    next_sweep_ = time;
+    timer_->set(time);
   }
-  if (!timer_) {
-    timer_.emplace(context_.loop().reactor(), [this] {
-      next_sweep_ = never;
-      sweep_now();
-    });
-  }
-  next_sweep_ = time;
-  timer_->set(time);
 }
 
 void Endpoint::sweep_now() noexcept {
@@ -125,18 +134,23 @@ void Endpoint::sweep_now() noexcept {
 }
 
 void Endpoint::request_sweep() noexcept {
-  if (!sweep_requested_.exchange(true)) {
+  if (sweep_task_.request()) {
     context_.driver().post(sweep_task_);
   }
 }
 
 void Endpoint::on_sweep_requested() noexcept {
-  sweep_requested_.exchange(false);
   sweep_now();
   end_if_unused();
 }
 
 void Endpoint::drop() noexcept { context_.driver().submit(drop_task_); }
+
+void Endpoint::request_cut_off() noexcept {
+  if (cut_off_task_.request()) {
+    context_.driver().submit(cut_off_task_);
+  }
+}
 
 void Endpoint::on_dropped() noexcept {
   dropped_ = true;
@@ -153,7 +167,7 @@ void Endpoint::note_finished() noexcept {
 }
 
 void Endpoint::end_if_unused() noexcept {
-  if (dropped_ && finished_ && operations_ == 0 && !sweep_requested_.load() &&
+  if (dropped_ && finished_ && operations_ == 0 && !sweep_task_.requested() &&
       !std::exchange(unused_, true)) {
     context_.loop().defer(unused_task_);
   }

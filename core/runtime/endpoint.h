@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <optional>
 #include <string_view>
 
@@ -21,12 +20,16 @@ class Endpoint {
 
   [[nodiscard]] ContextCore& context() const noexcept { return context_; }
 
+  /// Takes the memory that it will need for deadlines. Without this, it must finish at once.
+  void make_timer();
   void start(Operation& operation) noexcept;
   void deliver(Operation& operation) noexcept;
   /// From any thread: an operation's stop has been requested.
   void request_sweep() noexcept;
   /// From any thread: the last handle has gone.
   void drop() noexcept;
+  /// From any thread: has `cut_off` called.
+  void request_cut_off() noexcept;
 
   /// Closes it, by force if that takes until `deadline`.
   virtual void shut_down(TimePoint deadline) noexcept = 0;
@@ -40,8 +43,10 @@ class Endpoint {
   virtual void begin(Operation& operation) noexcept = 0;
   /// Ends the operations that have expired, and shows `sweep` every other time that matters.
   virtual void sweep(Sweep& sweep) noexcept = 0;
+  /// Ends it without waiting, as the user has asked.
+  virtual void cut_off() noexcept = 0;
   virtual void note_shown() noexcept {}
-  virtual void callback_threw(Verb verb, std::string_view what) = 0;
+  virtual void callback_threw(Verb verb, std::string_view what) noexcept = 0;
 
   [[nodiscard]] bool has_operations() const noexcept { return operations_ != 0; }
   void note_submitted() noexcept { ++operations_; }
@@ -53,6 +58,8 @@ class Endpoint {
   /// Inside the handler for what a callback threw.
   void report_exception(Verb verb) noexcept;
   void end_operation(Operation& operation) noexcept;
+  /// Lets a blocked caller go. Its operation goes on, and ends in `Outcome::rest`.
+  void detach(Operation& operation) noexcept;
   /// Has `sweep` called at `time`, if not before.
   void sweep_at(TimePoint time) noexcept {
     if (time < next_sweep_) {
@@ -80,8 +87,8 @@ class Endpoint {
   std::size_t operations_ = 0;
   TimePoint next_sweep_ = never;
   std::optional<Timer> timer_;
-  std::atomic<bool> sweep_requested_ = false;
-  MemberTask<Endpoint, &Endpoint::on_sweep_requested> sweep_task_{*this};
+  RequestedTask<Endpoint, &Endpoint::on_sweep_requested> sweep_task_{*this};
+  RequestedTask<Endpoint, &Endpoint::cut_off> cut_off_task_{*this};
   MemberTask<Endpoint, &Endpoint::on_dropped> drop_task_{*this};
   MemberTask<Endpoint, &Endpoint::on_unused> unused_task_{*this};
 };

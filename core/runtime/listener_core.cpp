@@ -12,8 +12,6 @@ namespace {
 constexpr std::size_t max_unaccepted = 4096;
 /// Connections that have not greeted and proved themselves. Past this many, the oldest must go.
 constexpr std::size_t max_strangers = 256;
-/// A real peer needs a round trip or two. One that has had this long may be dropped for another.
-constexpr Duration stranger_grace = std::chrono::seconds(1);
 /// So that a flood of connections leaves turns for the pipes.
 constexpr int accepts_per_event = 32;
 /// How long to leave the socket alone when descriptors or memory have run out.
@@ -22,22 +20,27 @@ constexpr Duration pause_time = std::chrono::milliseconds(50);
 }  // namespace
 
 ListenerCore::ListenerCore(ContextCore& context, ListeningSocket socket, bool is_unix)
-    : Endpoint(context, false), socket_(std::move(socket)), is_unix_(is_unix) {}
+    : Endpoint(context, false),
+      socket_(std::move(socket)),
+      is_unix_(is_unix),
+      name_(escape(address())) {}
 
 void ListenerCore::open() noexcept {
-  if (context().enrol(*this)) {
-    watcher_.emplace(context().loop().reactor(), socket_.fd(),
-                     [this](Events) { accept_connections(); });
-    update_watcher();
-    if (socket_.is_public() && !context().settings().key) {
-      context().warn_of_open_port(address());
-    }
+  Status status = context().enrol(*this);
+  if (status) {
+    status = unless_out_of_memory([this] {
+      watcher_.emplace(context().loop().reactor(), socket_.fd(),
+                       [this](Events) { accept_connections(); });
+      return watcher_->status();
+    });
   }
-  if (watcher_ && !watcher_->status()) {
-    failure_ = watcher_->status();
+  if (!status) {
+    failure_ = status.code() == Code::closed ? Status() : status;
+    return shut_down(never);
   }
-  if (!watcher_ || !failure_.ok()) {
-    shut_down(never);
+  update_watcher();
+  if (socket_.is_public() && !context().settings().key) {
+    context().warn_of_open_port(address());
   }
 }
 
@@ -84,8 +87,9 @@ bool ListenerCore::drop_oldest_stranger() noexcept {
   if (strangers_.empty() || Clock::now() - strangers_.front().second < stranger_grace) {
     return false;
   }
-  strangers_.front().first->abort(Code::resource_exhausted,
-                                  "it had not greeted, and newer connections needed its place");
+  strangers_.front().first->abort(
+      Code::timed_out,
+      "the listener gave up waiting for the handshake, since newer connections needed the place");
   return true;
 }
 
@@ -98,7 +102,7 @@ void ListenerCore::pause(int number) {
   // EINVAL means that another thread has stopped the socket, and `shut_down` is on its way.
   if (number != EINVAL && !std::exchange(warned_, true)) {
     context().log(LogLevel::warning, fmt::format("listener on {}: new connections must wait: {}",
-                                                 escape(address()), describe_errno(number)));
+                                                 name_, describe_errno(number)));
   }
 }
 
@@ -144,9 +148,9 @@ void ListenerCore::begin(Operation& operation) noexcept {
 }
 
 void ListenerCore::refuse(Operation& accept, Code code) noexcept {
-  accept.status =
-      error(code, "listener on {}: {}", escape(address()),
-            code == Code::closed ? "it was closed" : describe_expiry(accept.verb, code));
+  accept.status = code == Code::closed ? error(code, "listener on {}: it was closed", name_)
+                                       : error(code, "listener on {}: {}", name_,
+                                               expiry_of(accept.verb, code).message());
   end_operation(accept);
 }
 
@@ -164,9 +168,11 @@ void ListenerCore::sweep(Sweep& sweep) noexcept {
   }
 }
 
-void ListenerCore::callback_threw(Verb verb, std::string_view what) {
-  context().log(LogLevel::error, fmt::format("listener on {}: the callback of {} threw: {}",
-                                             escape(address()), name_of(verb), what));
+void ListenerCore::callback_threw(Verb verb, std::string_view what) noexcept {
+  const Status failure =
+      error(Code::callback_failed, "listener on {}: the callback of {} threw: {}", name_,
+            name_of(verb), what);
+  context().log(LogLevel::error, failure.message());
 }
 
 void ListenerCore::stop_listening() noexcept {

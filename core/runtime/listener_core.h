@@ -36,7 +36,8 @@ class ListenerCore final : public Endpoint {
  private:
   void begin(Operation& operation) noexcept override;
   void sweep(Sweep& sweep) noexcept override;
-  void callback_threw(Verb verb, std::string_view what) override;
+  void cut_off() noexcept override { shut_down(never); }
+  void callback_threw(Verb verb, std::string_view what) noexcept override;
 
   void accept_connections() noexcept;
   bool drop_oldest_stranger() noexcept;
@@ -48,6 +49,8 @@ class ListenerCore final : public Endpoint {
   std::mutex socket_mutex_;
   ListeningSocket socket_;
   const bool is_unix_;
+  /// The address, escaped.
+  const std::string name_;
   std::optional<Watcher> watcher_;
   /// Why it could not begin to listen, if so.
   Status failure_;
@@ -65,8 +68,8 @@ class ListenerCore final : public Endpoint {
 /// What the copies of one `Listener` share.
 class ListenerHandle {
  public:
-  ListenerHandle(std::shared_ptr<ContextCore> context, ListenerCore& core) noexcept
-      : context_(std::move(context)), core_(core) {}
+  ListenerHandle(std::shared_ptr<ContextCore> context, std::unique_ptr<ListenerCore> core) noexcept
+      : context_(std::move(context)), core_(*core.release()) {}
   ~ListenerHandle() {
     if (!context_->inherited()) {
       core_.stop_listening();

@@ -17,6 +17,10 @@ struct Outcome : Waiter {
   Status status;
   Descriptor descriptor;
   Pipe pipe;
+  /// For a read that may outlast its caller's wait: when that ends, and the callback that the read
+  /// then takes. It is null once taken.
+  TimePoint detach_at = never;
+  Callback<Status>* rest = nullptr;
 };
 
 /// One call on a pipe or a listener, from its submission to its callback. It is run twice as a

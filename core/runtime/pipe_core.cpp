@@ -39,22 +39,26 @@ void PipeCore::begin(Operation& operation) noexcept {
     warn_at_ = Clock::now() + stall_time;
     sweep_at(warn_at_);
   }
+  if (!operation.ended && operation.outcome != nullptr && operation.outcome->rest != nullptr) {
+    detachable_ = &operation;
+    sweep_at(operation.outcome->detach_at);
+  }
   observe();
 }
 
 /// An expired call that would move data does nothing. One that only waits is tried once, unless it
-/// has been cancelled.
+/// has been cancelled. A pipe that has nothing more to give says that instead.
 bool PipeCore::refuse_if_expired(Operation& operation) noexcept {
   const bool moves_data = operation.verb == Verb::write || operation.verb == Verb::read ||
                           operation.verb == Verb::get || operation.verb == Verb::put;
   if (operation.verb == Verb::close || operation.verb == Verb::revoke ||
+      (session_.fault() && (session_.exhausted() || operation.verb != Verb::read)) ||
       (!moves_data && !operation.stop.stop_requested())) {
     return false;
   }
   const Code code = Sweep(Clock::now()).judge(operation);
   if (code != Code::ok) {
-    operation.status =
-        session_.fault().describe(code, describe_expiry(operation.verb, code) + " before it began");
+    operation.status = expiry_of(session_.fault(), operation.verb, code, " before it began");
   }
   return code != Code::ok;
 }
@@ -81,6 +85,8 @@ void PipeCore::complete(Request& request) noexcept {
   }
   if (&operation == slow_write_) {
     slow_write_ = nullptr;
+  } else if (&operation == detachable_) {
+    detachable_ = nullptr;
   }
   end_operation(operation);
 }
@@ -139,6 +145,10 @@ void PipeCore::sweep(Sweep& sweep) noexcept {
   // What has arrived in time counts, however late the loop comes to look at it.
   session_.poll();
   session_.sweep(sweep);
+  if (detachable_ != nullptr && sweep.passed(detachable_->outcome->detach_at)) {
+    detach(*std::exchange(detachable_, nullptr));
+  }
+  observe();
   try {
     sweep_connection(sweep);
     if (slow_write_ != nullptr && sweep.passed(warn_at_)) {
@@ -155,21 +165,28 @@ void PipeCore::sweep(Sweep& sweep) noexcept {
   observe();
 }
 
-void PipeCore::callback_threw(Verb verb, std::string_view what) {
-  const std::string cause = fmt::format("the callback of {} threw: {}", name_of(verb), what);
-  context().log(LogLevel::error, session_.fault().describe(Code::callback_failed, cause).message());
-  abort(Code::callback_failed, cause);
+void PipeCore::callback_threw(Verb verb, std::string_view what) noexcept {
+  const Status cause =
+      error(Code::callback_failed, "the callback of {} threw: {}", name_of(verb), what);
+  context().log(LogLevel::error,
+                session_.fault().describe(cause.code(), cause.message()).message());
+  abort(cause.code(), cause.message());
 }
 
 std::string PipeCore::find_device_fault(Device device) { return detail::find_device_fault(device); }
 
-void PipeCore::warn(std::string text) { context().log(LogLevel::warning, std::move(text)); }
+void PipeCore::warn(std::string text) { context().log(LogLevel::warning, text); }
 
 void PipeCore::paths_changed() {
   std::vector<Path> paths = session_.paths();
   const std::lock_guard lock(view_mutex_);
   paths_ = std::move(paths);
   peer_name_ = session_.peer_name();
+}
+
+Status PipeCore::status() const {
+  const std::lock_guard lock(view_mutex_);
+  return status_;
 }
 
 std::string PipeCore::peer_name() const {

@@ -47,6 +47,8 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
 
   // From any thread.
 
+  void request_abort() noexcept;
+  [[nodiscard]] Status status() const;
   [[nodiscard]] const std::string& address() const noexcept { return address_; }
   [[nodiscard]] std::string peer_name() const;
   [[nodiscard]] std::vector<Path> paths() const;
@@ -61,7 +63,8 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
  private:
   void begin(Operation& operation) noexcept override;
   void sweep(Sweep& sweep) noexcept override;
-  void callback_threw(Verb verb, std::string_view what) override;
+  void cut_off() noexcept override;
+  void callback_threw(Verb verb, std::string_view what) noexcept override;
 
   bool poll() noexcept override;
   Duration nap() noexcept override { return session_.nap(); }
@@ -83,15 +86,17 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
   void count_fallback() noexcept override { stats_.note_fallback(); }
   void paths_changed() override;
   PipeIo& io() noexcept override { return *this; }
-  void admitted(std::chrono::milliseconds timeout) override;
-  [[nodiscard]] bool dials_again() const noexcept override {
-    return dialer_ && dialer_->persistent();
+  Status admitted(std::chrono::milliseconds timeout) override;
+  bool take_rejection(const Status& why) noexcept override {
+    rejection_ = why;
+    return dialer_.has_value();
   }
   bool hand_over(const LaneOpening& opening) override;
   void exposure_ended(RegionEntry* region) noexcept override;
   void put_landed(const Request& landing) noexcept override { stats_.note_landed(landing); }
 
   Loop& loop() noexcept override { return loop_; }
+  Pulse& pulse() noexcept override { return context().pulse(); }
   SocketTransport& socket() noexcept override { return *socket_; }
   void activate() noexcept override {
     if (enrolled_) {
@@ -119,6 +124,7 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
   bool refuse_if_expired(Operation& operation) noexcept;
   void adopt_device_map(Operation& operation) noexcept;
   void pin_regions(Operation& operation) noexcept;
+  void sweep_handshake(Sweep& sweep);
   void sweep_connection(Sweep& sweep);
   [[nodiscard]] std::chrono::milliseconds peer_timeout() const noexcept {
     return options().peer_timeout.value_or(std::chrono::seconds(0));
@@ -130,8 +136,8 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
     }
   }
   void observe_change() noexcept;
-  void note_connected();
-  void note_ended();
+  void note_connected() noexcept;
+  void note_ended() noexcept;
   void release() noexcept;
 
   Loop& loop_;
@@ -148,11 +154,16 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
 
   ListenerCore* listener_ = nullptr;
   std::optional<Dialer> dialer_;
+  /// Why the connection that the dialer last gave was no good.
+  Status rejection_;
+  TimePoint hello_by_ = never;
   TimePoint connect_by_ = never;
   std::stop_token connect_stop_;
   std::optional<std::stop_callback<Operation::StopRequest>> on_connect_stop_;
   TimePoint abort_at_ = never;
   Vigil vigil_;
+  /// A blocking read whose caller waits only for a time.
+  Operation* detachable_ = nullptr;
 
   /// A blocking write that is being timed for the warning.
   const Operation* slow_write_ = nullptr;
@@ -160,6 +171,7 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
   bool warned_of_stall_ = false;
 
   mutable std::mutex view_mutex_;
+  Status status_;
   std::string peer_name_;
   std::vector<Path> paths_;
   std::shared_ptr<const std::vector<DeviceMapping>> device_map_;

@@ -11,10 +11,9 @@ namespace {
 constexpr std::chrono::seconds handshake_time(30);
 /// How often a closing pipe asks whether its last bytes have reached a peer that is not polling.
 constexpr Duration linger_interval = std::chrono::milliseconds(5);
+constexpr std::string_view aborted = "it was aborted";
 /// Enough to recognise a malformed address by.
 constexpr std::size_t max_address_shown = 300;
-/// So that two in a row may come late.
-constexpr int beats_per_timeout = 4;
 
 std::optional<Nonce> make_nonce() {
   const Result<Token> first = make_token();
@@ -30,7 +29,8 @@ Session::Setup make_setup(const Settings& settings, std::string_view address, bo
           .paths = settings.paths,
           .peer_timeout = settings.options.peer_timeout.value_or(std::chrono::seconds(0)),
           .key = settings.key ? &*settings.key : nullptr,
-          .nonce = settings.key ? make_nonce() : std::nullopt};
+          .nonce = settings.key ? make_nonce() : std::nullopt,
+          .features = feature::all};
 }
 
 }  // namespace
@@ -61,12 +61,6 @@ bool PipeCore::enrol() noexcept {
 void PipeCore::dial(const CallOptions& options) noexcept {
   try {
     Result<std::vector<Address>> address = parse_addresses(address_);
-    const auto lacks_port = [](const Address& one) { return one.path.empty() && one.port == 0; };
-    if (address && std::any_of(address->begin(), address->end(), lacks_port)) {
-      address =
-          error(Code::invalid_argument,
-                "the address \"{}\" has port 0, which only a listener may give", escape(address_));
-    }
     if (!enrol() || !address) {
       session_.abort(address.status());
     } else {
@@ -100,6 +94,8 @@ void PipeCore::adopt(ListenerCore& listener, Fd socket, bool is_unix) noexcept {
 }
 
 void PipeCore::attach(Fd socket, bool is_unix) noexcept {
+  hello_by_ = dialer_ ? dialer_->hello_deadline() : never;
+  sweep_at(hello_by_);
   try {
     socket_ = make_socket_transport(*this, std::move(socket), is_unix);
     session_.attach(*socket_);
@@ -114,16 +110,12 @@ void PipeCore::attach(Fd socket, bool is_unix) noexcept {
   observe();
 }
 
-void PipeCore::admitted(std::chrono::milliseconds timeout) {
+Status PipeCore::admitted(std::chrono::milliseconds timeout) {
   if (listener_ != nullptr) {
     listener_->on_admitted(*this);
   }
-  if (timeout.count() != 0 && !socket_->start_beating(timeout / beats_per_timeout)) {
-    warn(
-        fmt::format("pipe to {}: cannot start the thread that sends heartbeats, so the peer will "
-                    "give up on this end when it is idle",
-                    session_.fault().peer()));
-  }
+  dialer_.reset();
+  return socket_->start_beating(heartbeat_interval(timeout));
 }
 
 bool PipeCore::hand_over(const LaneOpening& opening) {
@@ -145,6 +137,16 @@ void PipeCore::abort(Code code, std::string_view cause) noexcept {
   observe();
 }
 
+void PipeCore::request_abort() noexcept {
+  // The loop may be busy, and the caller may ask for the status at once.
+  if (const std::lock_guard lock(view_mutex_); status_.ok()) {
+    status_ = error(Code::cancelled, "the pipe is ending: {}", aborted);
+  }
+  request_cut_off();
+}
+
+void PipeCore::cut_off() noexcept { abort(Code::cancelled, aborted); }
+
 void PipeCore::shut_down(TimePoint deadline) noexcept {
   activate();
   session_.close();
@@ -153,18 +155,30 @@ void PipeCore::shut_down(TimePoint deadline) noexcept {
   observe();
 }
 
+void PipeCore::sweep_handshake(Sweep& sweep) {
+  if (connect_stop_.stop_requested()) {
+    session_.give_up_connecting(Code::cancelled, "connect was cancelled");
+  } else if (sweep.passed(connect_by_)) {
+    const Status why =
+        dialer_ ? dialer_->give_up()
+                : Status(Code::timed_out,
+                         listener_ != nullptr
+                             ? "the listener gave up waiting for the handshake"
+                             : "connect timed out: the peer did not finish the handshake");
+    session_.give_up_connecting(why.code(), why.message());
+  } else if (session_.phase() == Session::Phase::greeting && sweep.passed(hello_by_)) {
+    session_.abort(Code::unreachable, "it accepted the connection, but did not answer");
+  }
+}
+
 void PipeCore::sweep_connection(Sweep& sweep) {
   if (session_.finished()) {
     return;
   }
-  if (!session_.connected() && connect_stop_.stop_requested()) {
-    session_.abort(Code::cancelled, "connect was cancelled");
-  } else if (!session_.connected() && sweep.passed(connect_by_)) {
-    session_.abort(
-        Code::timed_out,
-        "connect timed out: " +
-            (socket_ == nullptr ? dialer_->failures() : "the peer did not finish the handshake"));
-  } else if (sweep.passed(abort_at_)) {
+  if (!session_.connected()) {
+    sweep_handshake(sweep);
+  }
+  if (sweep.passed(abort_at_)) {
     session_.abort(Code::cancelled,
                    "it was aborted, since it did not close in time after its context or its last "
                    "handle had gone");
@@ -178,20 +192,15 @@ void PipeCore::sweep_connection(Sweep& sweep) {
 }
 
 void PipeCore::observe_change() noexcept {
-  // A forwarded port accepts connections, and then drops them, while its server is not yet up.
   if (session_.phase() == Session::Phase::dialling && socket_ != nullptr) {
     socket_.reset();
-    dialer_->reject("it hung up without a hello");
+    dialer_->reject(rejection_);
   }
-  try {
-    if (session_.connected() && !std::exchange(steady_, true)) {
-      note_connected();
-    }
-    if (session_.phase() == Session::Phase::ended && !std::exchange(ended_, true)) {
-      note_ended();
-    }
-  } catch (const std::bad_alloc&) {
-    // Only a line of the log, or the user's view of the paths, is lost.
+  if (session_.connected() && !std::exchange(steady_, true)) {
+    note_connected();
+  }
+  if (session_.phase() == Session::Phase::ended && !std::exchange(ended_, true)) {
+    note_ended();
   }
   if (session_.lingering()) {
     sweep_at(Clock::now() + linger_interval);
@@ -202,13 +211,9 @@ void PipeCore::observe_change() noexcept {
   }
 }
 
-void PipeCore::note_connected() {
+void PipeCore::note_connected() noexcept try {
   sweep_at(vigil_.start(peer_timeout()));
-  dialer_.reset();
   on_connect_stop_.reset();
-  if (ListenerCore* listener = std::exchange(listener_, nullptr)) {
-    listener->on_connected(*this);
-  }
   if (context().logs(LogLevel::info)) {
     std::string active;
     for (const Path& path : session_.paths()) {
@@ -217,22 +222,38 @@ void PipeCore::note_connected() {
     context().log(LogLevel::info,
                   fmt::format("pipe to {}: connected by{}", session_.fault().peer(), active));
   }
+  if (listener_ != nullptr) {
+    listener_->on_connected(*this);
+    listener_ = nullptr;
+  }
+} catch (const std::bad_alloc&) {
+  session_.abort(out_of_memory());
 }
 
-void PipeCore::note_ended() {
+void PipeCore::note_ended() noexcept {
   on_connect_stop_.reset();
   dialer_.reset();
   const Status& status = session_.fault().status();
+  {
+    const std::lock_guard lock(view_mutex_);
+    status_ = session_.fault().lasting_status();
+  }
   // Strangers come to any open port, but another version or secret means a real mistake.
-  const bool noteworthy = status.code() == Code::incompatible_version ||
-                          status.code() == Code::unauthenticated ||
-                          (status.code() == Code::protocol_error && session_.connected());
+  bool noteworthy = status.code() == Code::incompatible_version ||
+                    status.code() == Code::unauthenticated ||
+                    (status.code() == Code::protocol_error && session_.connected());
   if (ListenerCore* listener = std::exchange(listener_, nullptr)) {
+    // No call will report it.
+    noteworthy = noteworthy || status.code() == Code::resource_exhausted;
     listener->on_failed(*this);
     on_dropped();
   }
   context().log(noteworthy ? LogLevel::warning : LogLevel::info, status.message());
-  paths_changed();
+  try {
+    paths_changed();
+  } catch (const std::bad_alloc&) {
+    return;  // The user's view of the paths stays as it was.
+  }
 }
 
 void PipeCore::release() noexcept {

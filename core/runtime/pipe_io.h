@@ -5,6 +5,7 @@
 
 #include "core/loop/loop.h"
 #include "core/protocol/transport.h"
+#include "core/runtime/pulse.h"
 #include "core/runtime/rail_counters.h"
 #include "platform/fd.h"
 #include "tensorwire/context.h"
@@ -16,14 +17,14 @@ class SocketTransport : public Transport {
  public:
   [[nodiscard]] virtual const Fd& fd() const noexcept = 0;
   [[nodiscard]] virtual bool is_unix() const noexcept = 0;
-  /// On a Unix socket: sends a descriptor with the next bytes.
   /// As `Poller::mute`.
   virtual void mute() = 0;
+  /// On a Unix socket: sends a descriptor with the next bytes.
   virtual void attach(Fd fd) = 0;
   /// The descriptor that came with the bytes read so far, if any.
   virtual Fd take_attached() = 0;
-  /// From now on, heartbeats leave at least this often. Gives false if they cannot.
-  [[nodiscard]] virtual bool start_beating(Duration interval) = 0;
+  /// As `Pulse::add`.
+  virtual Status start_beating(Duration interval) = 0;
   [[nodiscard]] virtual std::uint64_t bytes_received() const noexcept = 0;
 };
 
@@ -31,6 +32,7 @@ class SocketTransport : public Transport {
 class PipeIo {
  public:
   virtual Loop& loop() noexcept = 0;
+  virtual Pulse& pulse() noexcept = 0;
   virtual SocketTransport& socket() noexcept = 0;
   /// Has the pipe polled. This is all that a watcher's function should do to the pipe.
   virtual void activate() noexcept = 0;

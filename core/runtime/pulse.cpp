@@ -1,8 +1,13 @@
 #include "core/runtime/pulse.h"
 
-#include <algorithm>
-#include <bit>
+#include <sys/epoll.h>
 
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <span>
+
+#include "platform/error.h"
 #include "platform/thread.h"
 
 namespace tensorwire::detail {
@@ -13,48 +18,75 @@ Pulse::~Pulse() {
       const std::lock_guard lock(mutex_);
       stopping_ = true;
     }
-    changed_.notify_one();
+    changed_.ring();
     thread_.join();
   }
 }
 
-bool Pulse::add(Heart& heart, Duration interval) {
+Status Pulse::open() {
+  input_ends_ = Fd(::epoll_create1(EPOLL_CLOEXEC));
+  const int number = input_ends_ ? changed_.open() : errno;
+  return number == 0 ? Status()
+                     : os_error(Code::resource_exhausted, "cannot make an event loop", number);
+}
+
+Status Pulse::add(Heart& heart, const Fd& socket, Duration interval) {
   if (!thread_.joinable()) {
     thread_ = start_thread("tensorwire-beat", [this] { run(); });
+    if (!thread_.joinable()) {
+      return no_thread("to send heartbeats");
+    }
   }
-  // Powers of two fall together, so that peers with many time-outs still cause few wake-ups.
-  interval = Duration(std::bit_floor(static_cast<std::uint64_t>(interval.count())));
-  const TimePoint next = next_multiple(Clock::now(), interval);
+  const TimePoint next = interval != Duration() ? next_multiple(Clock::now(), interval) : never;
   const std::lock_guard lock(mutex_);
   hearts_[&heart] = {interval, next};
   if (next < wake_at_) {
-    changed_.notify_one();
+    changed_.ring();
   }
-  return thread_.joinable();
+  epoll_event event{.events = EPOLLRDHUP | EPOLLONESHOT, .data = {.ptr = &heart}};
+  return ::epoll_ctl(input_ends_.get(), EPOLL_CTL_ADD, socket.get(), &event) == 0
+             ? Status()
+             : os_error(Code::resource_exhausted, "cannot watch a socket", errno);
 }
 
-void Pulse::remove(Heart& heart) noexcept {
+void Pulse::remove(Heart& heart, const Fd& socket) noexcept {
   const std::lock_guard lock(mutex_);
-  hearts_.erase(&heart);
+  if (hearts_.erase(&heart) != 0) {
+    ::epoll_ctl(input_ends_.get(), EPOLL_CTL_DEL, socket.get(), nullptr);
+  }
 }
 
 void Pulse::run() noexcept {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
-    const TimePoint now = Clock::now();
-    wake_at_ = never;
-    for (auto& [heart, rhythm] : hearts_) {
-      if (rhythm.next <= now) {
-        heart->beat();
-        rhythm.next = next_multiple(now, rhythm.interval);
-      }
-      wake_at_ = std::min(wake_at_, rhythm.next);
+    send_beats();
+    const TimePoint until = wake_at_;
+    lock.unlock();
+    const bool ended = changed_.wait(until, input_ends_.get());
+    lock.lock();
+    if (ended) {
+      send_receipts();
     }
-    if (wake_at_ == never) {
-      changed_.wait(lock);
-    } else {
-      changed_.wait_until(lock, wake_at_);
+  }
+}
+
+void Pulse::send_receipts() noexcept {
+  std::array<epoll_event, 64> events{};
+  const int count = ::epoll_wait(input_ends_.get(), events.data(), events.size(), 0);
+  for (const epoll_event& event : std::span(events).first(std::max(count, 0))) {
+    static_cast<Heart*>(event.data.ptr)->send_receipt();
+  }
+}
+
+void Pulse::send_beats() noexcept {
+  const TimePoint now = Clock::now();
+  wake_at_ = never;
+  for (auto& [heart, rhythm] : hearts_) {
+    if (rhythm.next <= now) {
+      heart->beat();
+      rhythm.next = next_multiple(now, rhythm.interval);
     }
+    wake_at_ = std::min(wake_at_, rhythm.next);
   }
 }
 

@@ -1,22 +1,26 @@
 #pragma once
 
-#include <condition_variable>
 #include <mutex>
 #include <thread>
 #include <unordered_map>
 
 #include "platform/clock.h"
+#include "platform/wait.h"
+#include "tensorwire/status.h"
 
 namespace tensorwire::detail {
 
-/// The thread that sends a context's heartbeats. The loop cannot: a callback may hold it for long,
-/// and in poll mode nobody turns it while the program computes.
+/// The thread that sends a context's heartbeats, and the receipts for closing peers. The loop
+/// cannot: a callback may hold it for long, and in poll mode nobody turns it while the program
+/// computes.
 class Pulse {
  public:
+  /// Both calls come from the pulse's thread, and must not block.
   class Heart {
    public:
-    /// Called on the pulse's thread. It must not block.
     virtual void beat() noexcept = 0;
+    /// The peer has ended its output, so all that it sent is in this host.
+    virtual void send_receipt() noexcept = 0;
 
    protected:
     ~Heart() = default;
@@ -27,10 +31,11 @@ class Pulse {
   Pulse(const Pulse&) = delete;
   Pulse& operator=(const Pulse&) = delete;
 
-  /// Beats at least this often. Gives false if there is no thread to do so.
-  [[nodiscard]] bool add(Heart& heart, Duration interval);
-  /// On return, it is not beating.
-  void remove(Heart& heart) noexcept;
+  Status open();
+  /// Beats at this interval, or never if that is zero. Starts the thread, the first time.
+  Status add(Heart& heart, const Fd& socket, Duration interval);
+  /// On return, it is not being called.
+  void remove(Heart& heart, const Fd& socket) noexcept;
 
  private:
   struct Rhythm {
@@ -39,9 +44,13 @@ class Pulse {
   };
 
   void run() noexcept;
+  void send_receipts() noexcept;
+  void send_beats() noexcept;
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+  Bell changed_;
+  /// An epoll set that tells of each socket once, when its input ends.
+  Fd input_ends_;
   std::unordered_map<Heart*, Rhythm> hearts_;
   TimePoint wake_at_ = never;
   bool stopping_ = false;

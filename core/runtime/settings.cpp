@@ -11,25 +11,31 @@
 #include <cstring>
 
 #include "core/protocol/handshake.h"
+#include "core/runtime/variables.h"
+#include "platform/text.h"
 
 namespace tensorwire::detail {
 namespace {
 
 constexpr std::array<std::string_view, 5> level_names{"debug", "info", "warning", "error", "off"};
 
-/// An option's value in lower case and without spaces, and the name under which it was given.
+/// An option's value, and the name under which it was given.
 struct Given {
+  /// In lower case, and without spaces.
   std::string text;
+  /// Escaped.
+  std::string as_typed;
   std::string_view origin;
 };
 
-Given given(std::string_view value, std::string_view option, const char* variable) {
-  Given result{.text = {}, .origin = option};
-  if (const char* set = value.empty() ? std::getenv(variable) : nullptr) {
+Given given(std::string_view value, std::string_view option, const char* name) {
+  Given result{.text = {}, .as_typed = {}, .origin = option};
+  if (const char* set = value.empty() ? std::getenv(name) : nullptr) {
     value = set;
-    result.origin = variable;
+    result.origin = name;
   }
   result.text = normalise(value);
+  result.as_typed = escape(trim(value));
   return result;
 }
 
@@ -40,9 +46,11 @@ Result<PathMask> parse_paths(const Given& list, PathRole role) {
     return named;
   }
   const std::span<const PathType> types = builtin_paths();
-  for (std::size_t start = 0; start <= list.text.size();) {
-    const std::size_t end = std::min(list.text.find(',', start), list.text.size());
-    const std::string_view name = std::string_view(list.text).substr(start, end - start);
+  std::vector<std::string_view> entries = split_list(list.text);
+  if (entries.empty()) {
+    entries.emplace_back(list.text);
+  }
+  for (const std::string_view name : entries) {
     const auto type = std::find_if(types.begin(), types.end(), [&](const PathType& each) {
       return each.role == role && each.name == name;
     });
@@ -51,21 +59,20 @@ Result<PathMask> parse_paths(const Given& list, PathRole role) {
       for (const PathType& each : types) {
         names += each.role == role ? fmt::format("{}{}", names.empty() ? "" : ", ", each.name) : "";
       }
-      return error(Code::invalid_argument,
-                   "{} has the unknown value \"{}\"; give auto, or any of {}", list.origin,
-                   escape(name), names);
+      return error(
+          Code::invalid_argument,
+          "{} has the unknown value \"{}\"; give auto alone, or any of {}, joined by commas",
+          list.origin, entries.size() == 1 ? list.as_typed : escape(name), names);
     }
     named |= mask_of(type->id);
-    start = end + 1;
   }
   return named;
 }
 
 Status choose_paths(const ContextOptions& options, std::vector<PathChoice>& choices) {
   const Given transport_list =
-      given(options.transports, "the option `transports`", "TENSORWIRE_TRANSPORTS");
-  const Given channel_list =
-      given(options.channels, "the option `channels`", "TENSORWIRE_CHANNELS");
+      given(options.transports, "the option `transports`", variable::transports);
+  const Given channel_list = given(options.channels, "the option `channels`", variable::channels);
   const Result<PathMask> transports = parse_paths(transport_list, PathRole::transport);
   Result<PathMask> channels = parse_paths(channel_list, PathRole::channel);
   // Staging moves nothing without a host channel beneath it.
@@ -125,9 +132,9 @@ Status choose_paths(const ContextOptions& options, std::vector<PathChoice>& choi
   return status;
 }
 
-Status choose_number(std::optional<int>& value, std::string_view option, const char* variable,
+Status choose_number(std::optional<int>& value, std::string_view option, const char* name,
                      int least = 0, int most = 255) {
-  const Given text = given(value ? std::to_string(*value) : "", option, variable);
+  const Given text = given(value ? std::to_string(*value) : "", option, name);
   if (text.text.empty()) {
     return {};
   }
@@ -136,22 +143,22 @@ Status choose_number(std::optional<int>& value, std::string_view option, const c
   if (std::from_chars(text.text.data(), end, number).ptr != end || number < least ||
       number > most) {
     return error(Code::invalid_argument, "{} is \"{}\"; give a number from {} to {}", text.origin,
-                 escape(text.text), least, most);
+                 text.as_typed, least, most);
   }
   value = number;
   return {};
 }
 
 Status choose_rdma(RdmaOptions& rdma) {
-  rdma.devices = given(rdma.devices, "", "TENSORWIRE_RDMA_DEVICES").text;
+  rdma.devices = given(rdma.devices, "", variable::rdma_devices).text;
   if (rdma.devices == "auto") {
     rdma.devices.clear();
   }
   const Status status =
-      choose_number(rdma.gid_index, "the option `rdma.gid_index`", "TENSORWIRE_RDMA_GID_INDEX");
+      choose_number(rdma.gid_index, "the option `rdma.gid_index`", variable::rdma_gid_index);
   return !status ? status
                  : choose_number(rdma.traffic_class, "the option `rdma.traffic_class`",
-                                 "TENSORWIRE_RDMA_TRAFFIC_CLASS");
+                                 variable::rdma_traffic_class);
 }
 
 Status choose_peer_timeout(std::optional<std::chrono::milliseconds>& timeout) {
@@ -159,7 +166,7 @@ Status choose_peer_timeout(std::optional<std::chrono::milliseconds>& timeout) {
   // Outlasts a host that swaps or a long garbage collection, yet a job does not hang for long.
   constexpr std::chrono::seconds by_default(30);
   const Given text = given(timeout ? fmt::format("{}", Seconds(*timeout).count()) : "",
-                           "the option `peer_timeout`", "TENSORWIRE_PEER_TIMEOUT");
+                           "the option `peer_timeout`", variable::peer_timeout);
   timeout = by_default;
   if (text.text.empty()) {
     return {};
@@ -171,7 +178,7 @@ Status choose_peer_timeout(std::optional<std::chrono::milliseconds>& timeout) {
                          seconds <= Seconds(max_peer_timeout).count()))) {
     return error(Code::invalid_argument,
                  "{} is \"{}\" seconds; give a number from {} to {}, or 0 for never", text.origin,
-                 escape(text.text), Seconds(min_peer_timeout).count(),
+                 text.as_typed, Seconds(min_peer_timeout).count(),
                  Seconds(max_peer_timeout).count());
   }
   timeout = std::chrono::round<std::chrono::milliseconds>(Seconds(seconds));
@@ -180,9 +187,8 @@ Status choose_peer_timeout(std::optional<std::chrono::milliseconds>& timeout) {
 
 /// Leaves no copy of the secret in the options.
 std::optional<SecretKey> take_key(std::string& secret) {
-  const char* variable = std::getenv("TENSORWIRE_SECRET");
-  const std::string_view text =
-      secret.empty() && variable != nullptr ? variable : std::string_view(secret);
+  const char* set = std::getenv(variable::secret);
+  const std::string_view text = secret.empty() && set != nullptr ? set : std::string_view(secret);
   std::optional<SecretKey> key;
   if (!text.empty()) {
     key.emplace(text);
@@ -197,14 +203,14 @@ Status choose_log_level(const ContextOptions& options, LogLevel& level) {
     level = std::min(*options.log_level, LogLevel::off);
     return {};
   }
-  const Given name = given("", "", "TENSORWIRE_LOG");
+  const Given name = given("", "", variable::log);
   const auto* found = std::find(level_names.begin(), level_names.end(), name.text);
   if (found != level_names.end()) {
     level = static_cast<LogLevel>(found - level_names.begin());
   } else if (!name.text.empty()) {
     return error(Code::invalid_argument,
                  "{} has the unknown value \"{}\"; give debug, info, warning, error or off",
-                 name.origin, escape(name.text));
+                 name.origin, name.as_typed);
   }
   return {};
 }
@@ -223,16 +229,6 @@ void log_to_standard_error(LogLevel level, std::string_view line) {
 
 }  // namespace
 
-std::string normalise(std::string_view text) {
-  std::string result;
-  for (const char c : text) {
-    if (c != ' ' && c != '\t') {
-      result += c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
-    }
-  }
-  return result;
-}
-
 Settings make_settings(ContextOptions& options) {
   Settings settings;
   settings.name = options.name.empty() ? default_name() : options.name;
@@ -241,7 +237,7 @@ Settings make_settings(ContextOptions& options) {
   settings.key = take_key(options.secret);
   for (const Status& status :
        {choose_rdma(options.rdma), choose_peer_timeout(options.peer_timeout),
-        choose_number(options.lanes, "the option `lanes`", "TENSORWIRE_LANES", 1, max_lanes),
+        choose_number(options.lanes, "the option `lanes`", variable::lanes, 1, max_lanes),
         choose_paths(options, settings.paths), choose_log_level(options, settings.log_level)}) {
     settings.status = settings.status.ok() ? status : settings.status;
   }
@@ -253,6 +249,7 @@ Settings make_settings(ContextOptions& options) {
         error(Code::invalid_argument, "the option `name` has {} bytes, past the limit of {}",
               settings.name.size(), max_context_name_bytes);
   }
+  settings.remarks = remark_on_variables();
   settings.options = std::move(options);
   return settings;
 }

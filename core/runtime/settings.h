@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/protocol/path.h"
@@ -20,12 +21,11 @@ struct Settings {
   std::vector<PathChoice> paths;
   LogLevel log_level = LogLevel::warning;
   LogSink log_sink;
+  /// Lines for the log, about variables that look as if they were meant for this library.
+  std::vector<std::pair<LogLevel, std::string>> remarks;
   /// The first bad option, if any. The rest is then still fit to report errors with.
   Status status;
 };
-
-/// In lower case, and without spaces.
-std::string normalise(std::string_view text);
 
 /// Defined beside the verbs transport.
 std::vector<RdmaPort> list_rdma_ports(const RdmaOptions& options);

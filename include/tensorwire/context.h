@@ -51,8 +51,8 @@ struct ContextOptions {
   /// With one, a pipe connects only if both ends prove that they have the same. It is never sent
   /// or logged. `TENSORWIRE_SECRET`.
   std::string secret{};
-  /// A peer that shows no sign of life for this long is lost. By default 30 s; from 100 ms to a
-  /// day, or zero for never. `TENSORWIRE_PEER_TIMEOUT`, in seconds.
+  /// A peer that has been frozen or cut off for this long is lost. By default 30 s; from 100 ms to
+  /// a day, or zero for never. `TENSORWIRE_PEER_TIMEOUT`, in seconds.
   std::optional<std::chrono::milliseconds> peer_timeout{};
   /// How many TCP connections the `lanes` channel stripes over, from 1 to 16. If both ends set it,
   /// the smaller holds; if neither, 4. `TENSORWIRE_LANES`.
@@ -75,13 +75,14 @@ class TENSORWIRE_API Context {
   /// Success, or why the context cannot be used.
   Status status() const;
 
-  /// Listens on "HOST:PORT", "[IPV6]:PORT" or "unix:PATH". Port 0 picks a free one.
+  /// Listens on "HOST:PORT", "[IPV6]:PORT", "unix:PATH", or "*:PORT" for every address. Port 0
+  /// picks a free one.
   Result<Listener> listen(std::string_view address);
 
   /// Starts to connect, and gives a pipe that is usable at once: writes queue. Any failure, a
   /// malformed address included, is reported by the pipe's operations. With a deadline, an address
   /// that does not answer is tried again until then; without one, it is tried once. Several
-  /// "HOST:PORT" of one listener may be joined by commas, and are tried in turn.
+  /// "HOST:PORT" of one listener may be joined by commas: the first to pass the handshake is taken.
   [[nodiscard]] Pipe connect(std::string_view address, const CallOptions& options = {});
 
   /// Allocates zeroed, page-aligned memory that a peer on this host can map. A peer that has been

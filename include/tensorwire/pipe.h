@@ -28,7 +28,8 @@ class PipeHandle;
 /// `invalid_argument`. When an operation has ended, for any reason, its buffers are the caller's.
 ///
 /// A deadline or stop request that ends an operation before it has started leaves the pipe
-/// usable. One that ends a transfer under way fails the pipe.
+/// usable. One that ends a transfer under way fails the pipe, and its other calls, pending or
+/// later, end with `peer_lost`.
 ///
 /// Copies share the pipe, and dropping the last one closes it: a pending call does not keep it
 /// open, unless its callback holds a copy. An empty `Pipe` has no context: its blocking calls fail,
@@ -39,7 +40,7 @@ class TENSORWIRE_API Pipe {
   explicit operator bool() const noexcept { return handle_ != nullptr; }
 
   /// Ends when the handshake has, with its outcome. Other calls need not wait for it. It does not
-  /// tell whether the pipe has failed since.
+  /// tell whether the pipe has failed since; `status` does.
   void wait_connected(Callback<Status> callback, const CallOptions& options = {}) const;
   Status wait_connected(const CallOptions& options = {}) const;
 
@@ -103,15 +104,19 @@ class TENSORWIRE_API Pipe {
              const CallOptions& options = {}) const;
 
   /// Discards what is unread, finishes the reads, gets and puts under way, delivers what was
-  /// written, and gives the peer an orderly end. Past the deadline (30 s, if none is given) the
-  /// pipe is aborted. Closing a pipe that either end has closed succeeds; closing a failed one
-  /// gives its error.
+  /// written, and gives the peer an orderly end. Success means that the peer was alive and held all
+  /// that was written, read or not; or that it had closed first, and so given up the rest. Past the
+  /// deadline (30 s, if none is given) the pipe is aborted. Closing a failed pipe gives its error.
   void close(Callback<Status> callback, const CallOptions& options = {}) const;
   Status close(const CallOptions& options = {}) const;
 
   /// Ends the pipe without waiting. Pending operations end with `cancelled`, and the peer's with
   /// `peer_lost`. Buffers stay in use until their callbacks fire.
   void abort() const;
+
+  /// Success until the pipe has ended, and then why: `closed` after an orderly end, and never
+  /// `timed_out`. Messages that had arrived whole may still be there to read. It never waits.
+  Status status() const;
 
   /// The peer's `ContextOptions::name`, escaped. Empty until the handshake has ended.
   [[nodiscard]] std::string peer_name() const;

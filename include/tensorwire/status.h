@@ -15,7 +15,7 @@ namespace tensorwire {
 enum class Code : std::uint8_t {
   ok = 0,
   closed = 1,                 ///< One end closed the pipe, listener or context in good order.
-  peer_lost = 2,              ///< The peer died, aborted, or its connection broke.
+  peer_lost = 2,              ///< The peer died or aborted, or the connection was broken off.
   unreachable = 3,            ///< No connection could be made, or no permitted path works.
   timed_out = 4,              ///< The deadline passed.
   cancelled = 5,              ///< A stop request, `abort()` or the context's end stopped it.
@@ -26,7 +26,7 @@ enum class Code : std::uint8_t {
   protocol_error = 10,        ///< The peer broke the protocol, or does not speak it.
   incompatible_version = 11,  ///< The peers have no protocol version in common.
   unauthenticated = 12,       ///< A peer did not prove who it is.
-  resource_exhausted = 13,    ///< A stated limit, or memory or file descriptors, ran out.
+  resource_exhausted = 13,    ///< A stated limit, or a resource of this host, ran out.
   address_in_use = 14,        ///< Something else listens on that address.
   callback_failed = 15,       ///< One of the pipe's callbacks threw.
   revoked = 16,               ///< The owner has revoked the token of a `get` or a `put`.

@@ -4,6 +4,7 @@ api_test = executable(
   'context_test.cpp',
   'driving_test.cpp',
   'exposure_test.cpp',
+  'input_test.cpp',
   'message_test.cpp',
   'rdma_test.cpp',
   'region_test.cpp',

@@ -99,7 +99,7 @@ class FakeTransport : public Transport {
       count += take_buffered(to + count, size - count);
     }
     if (count < size && in_.end_arrived) {
-      fail(Status(Code::peer_lost, "the peer was lost"));
+      end_cleanly();
     }
     return count;
   }

@@ -70,9 +70,10 @@ class End : public ScriptedPeer {
            << (ended ? request.status.message() : "it has not ended");
   }
 
-  void admitted(std::chrono::milliseconds timeout) override {
+  Status admitted(std::chrono::milliseconds timeout) override {
     peer_timeout = timeout;
     sent_before_beats = sent().text();
+    return {};
   }
   std::string sent_before_beats;
   bool hand_over(const LaneOpening& opening) override { return (lane = opening).has_value(); }

@@ -224,7 +224,7 @@ void SimulatedEnd::cancel_something() {
   const bool had_ended = static_cast<bool>(session_.fault());
   Sweep sweep({});
   session_.sweep(sweep);
-  broke_pipe = broke_pipe || (!had_ended && session_.fault().status().code() == Code::cancelled);
+  broke_pipe = broke_pipe || (!had_ended && session_.fault() && !session_.fault().came_from_peer());
   asleep_ = false;
   run_callbacks();
 }

@@ -103,6 +103,35 @@ def test_the_ipv6_wildcard_advertises_and_takes_both_families(network):
         assert server.carried() == {"lanes": (LARGE, LARGE)}
 
 
+def test_a_star_is_every_address(pair):
+    server, client, neighbour = Probe(pair[0]), Probe(pair[1]), Probe(pair[0])
+    assert server.listen(f"*:{PORT}") == [ADDRESS]
+    connect(client, server)
+    connect(neighbour, server, f"127.0.0.1:{PORT}")
+
+
+def test_an_address_that_every_host_has_does_not_lead_to_the_wrong_listener(pair):
+    bridge = "198.51.100.1"
+    for host in pair:
+        host.ip(f"address add {bridge}/32 dev lo")
+    server, client, other_rank = Probe(pair[0]), Probe(pair[1]), Probe(pair[1])
+    server.listen()
+    other_rank.listen()
+    client.do("connect", f"{bridge}:{PORT},{ADDRESS}", 0)
+    server.do("accept")
+    exchange(client, server)
+
+
+def test_running_out_of_ports_is_blamed_on_this_host(pair):
+    pair[1].sysctl("net.ipv4.ip_local_port_range", "40000 40000")
+    server, hoarder, client = Probe(pair[0]), Probe(pair[1]), Probe(pair[1])
+    server.listen()
+    hoarder.listen("0.0.0.0:0")
+    for command in (("listen", "0.0.0.0:0"), ("connect", ADDRESS, 0), ("connect", ADDRESS, 0.1)):
+        code, text = client.attempt(*command)
+        assert (code, "this host has no free port" in text) == ("resource_exhausted", True), text
+
+
 @pytest.fixture
 def many_addresses(pair):
     """Gives the addresses of the name `service`, in the order in which the client finds them."""

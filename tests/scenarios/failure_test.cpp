@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "scenarios/raw_peer.h"
 #include "support/loopback.h"
 #include "support/peer.h"
 #include "support/side.h"
@@ -371,6 +372,21 @@ TEST(PeerTimeout, OfZeroOverridesTheEnvironmentAndLosesNoFrozenPeer) {
         },
         [](Side& side) { EXPECT_TRUE(side.receive({8}, 1)); });
   });
+}
+
+TEST(PeerTimeout, LosesNoPeerUntilItHasPassedSinceAHeartbeatWasDue) {
+  // Heartbeats come at the power of two nanoseconds below a quarter of the time-out.
+  constexpr std::chrono::milliseconds timeout = 540ms;
+  constexpr std::chrono::nanoseconds interval(1 << 27);
+  Context context({.peer_timeout = timeout});
+  const Listener listener = *context.listen("127.0.0.1:0");
+  const raw::Connection peer(listener.address());
+  peer.greet();
+  const Pipe pipe = *listener.accept(patiently());
+  const Clock::time_point last_sign = Clock::now();
+  peer.send(raw::frame({.type = raw::Type::beat}));
+  EXPECT_TRUE(fails_with(pipe.read_descriptor(patiently()).status(), Code::peer_lost, {"no sign"}));
+  EXPECT_GT(Clock::now() - last_sign, timeout + interval);
 }
 
 TEST(PeerTimeout, ABadValueIsRefused) {

@@ -57,6 +57,38 @@ TEST_P(Footprint, APipeThatHasStreamedGivesItsMemoryBackWhenIdle) {
   converse(stream, stream);
 }
 
+TEST_P(Footprint, AKeptDescriptorHoldsAboutItsOwnSizeWhateverCameBefore) {
+  constexpr std::size_t rounds = 100;
+  const std::string metadata(900'000, 'm');
+  const std::vector<Tensor> tensors(3000, {.data = "x", .length = 1});
+  const std::array<Message, 3> larger{
+      {{metadata}, {{}, tensors}, {std::string_view(metadata).substr(0, 30'000)}}};
+  converse(
+      [&](Side& side) {
+        std::vector<Descriptor> kept;
+        kept.reserve(larger.size() * rounds);
+        const std::size_t before = heap_bytes();
+        while (kept.size() < larger.size() * rounds) {
+          ASSERT_TRUE(is_ok(side.next().status()));
+          ASSERT_TRUE(is_ok(side.pipe().discard()));
+          kept.push_back(*side.next());
+          ASSERT_TRUE(is_ok(side.pipe().discard()));
+          ASSERT_TRUE(is_ok(side.pipe().write({}, patiently())));
+        }
+        // What the pool keeps for reuse goes with the context.
+        side.context().close();
+        EXPECT_LT(heap_bytes(), before + kept.size() * 2 * kib);
+      },
+      [&](Side& side) {
+        for (std::size_t round = 0; round < larger.size() * rounds; ++round) {
+          ASSERT_TRUE(is_ok(side.pipe().write(larger[round / rounds], patiently())));
+          ASSERT_TRUE(is_ok(side.pipe().write({"small"}, patiently())));
+          ASSERT_TRUE(is_ok(side.next().status()));
+          ASSERT_TRUE(is_ok(side.pipe().discard()));
+        }
+      });
+}
+
 constexpr std::size_t many_pipes = 1000;
 
 void allow_many_descriptors() {

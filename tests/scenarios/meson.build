@@ -1,6 +1,9 @@
 scenarios_test = executable(
   'scenarios_test',
+  'closing_test.cpp',
   'container_test.cpp',
+  'dialling_test.cpp',
+  'ended_test.cpp',
   'failure_test.cpp',
   'footprint_test.cpp',
   'idle_test.cpp',
@@ -29,3 +32,12 @@ allocation_test = executable(
   override_options: test_options,
 )
 test('allocation', allocation_test, suite: 'scenarios', kwargs: test_kwargs)
+
+# And this one replaces operator new and pthread_create.
+exhaustion_test = executable(
+  'exhaustion_test',
+  'exhaustion_test.cpp',
+  dependencies: [test_support_dep, dl_dep],
+  override_options: test_options,
+)
+test('exhaustion', exhaustion_test, suite: 'scenarios', kwargs: test_kwargs)

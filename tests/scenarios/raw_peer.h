@@ -30,6 +30,7 @@ enum class Type : std::uint8_t {
   control = 5,
   verdict = 6,
   move = 9,
+  close = 11,
   fail = 12,
   beat = 13,
   proof = 14,

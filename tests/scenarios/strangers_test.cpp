@@ -1,7 +1,5 @@
 // A server among strangers, liars and peers without its secret, and with too few descriptors.
 
-#include <malloc.h>
-
 #include <algorithm>
 #include <random>
 #include <thread>
@@ -27,9 +25,6 @@ const std::string nonce = raw::field(5, std::string(32, 'n'));
 Verdict is_breach(const Status& status, Words cause) {
   return fails_with(status, Code::protocol_error, cause);
 }
-
-/// Zero under a sanitizer, which has a heap of its own.
-std::size_t heap_bytes() { return ::mallinfo2().uordblks + ::mallinfo2().hblkhd; }
 
 TEST(Strangers, OtherProtocolsAreDroppedAndLeaveNothingBehind) {
   Served served;

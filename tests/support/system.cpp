@@ -1,5 +1,6 @@
 #include "support/system.h"
 
+#include <malloc.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -61,6 +62,8 @@ std::size_t open_sockets() {
 std::size_t resident_bytes() { return status_bytes("VmRSS:"); }
 
 std::size_t peak_resident_bytes() { return status_bytes("VmHWM:"); }
+
+std::size_t heap_bytes() { return ::mallinfo2().uordblks + ::mallinfo2().hblkhd; }
 
 File::File(File&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
 

@@ -20,6 +20,8 @@ std::size_t open_sockets();
 /// This process's resident memory: now, and the most since it started.
 std::size_t resident_bytes();
 std::size_t peak_resident_bytes();
+/// What `malloc` has given out. Zero under a sanitizer, which has a heap of its own.
+std::size_t heap_bytes();
 
 /// Owns a file descriptor.
 class File {

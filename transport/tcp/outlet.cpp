@@ -68,20 +68,43 @@ void Outlet::release_beats(bool drained) noexcept {
   between_frames_ = between_frames_ || drained;
 }
 
+void Outlet::stop_beats() noexcept {
+  const std::lock_guard lock(mutex_);
+  stopped_ = true;
+}
+
+void Outlet::push_reserve(std::size_t count) noexcept {
+  const iovec part{reserve_.data(), count};
+  // A failure is left for the loop to find.
+  if (const ssize_t sent = send_parts(socket_, {&part, 1}); sent > 0) {
+    drop_front(static_cast<std::size_t>(sent));
+  }
+}
+
+/// With nothing in the reserve. It is dropped if none of it fits in the socket.
+void Outlet::send_beat(std::uint16_t flags) noexcept {
+  const FrameHeader frame{.type = FrameType::beat, .flags = flags};
+  std::memcpy(reserve_.data(), &frame, sizeof frame);
+  push_reserve(reserved_ = sizeof frame);
+  reserved_ %= sizeof frame;
+}
+
 void Outlet::beat() noexcept {
   const std::lock_guard lock(mutex_);
-  const bool fresh = reserved_ == 0 && between_frames_;
-  if (fresh) {
-    const FrameHeader frame{.type = FrameType::beat};
-    std::memcpy(reserve_.data(), &frame, sizeof frame);
-    reserved_ = sizeof frame;
+  if (reserved_ != 0) {
+    push_reserve(between_frames_ ? reserved_ : 1);
+  } else if (between_frames_ && !stopped_) {
+    send_beat(no_flags);
   }
-  const iovec part{reserve_.data(), between_frames_ ? reserved_ : 1};
-  // A failure is left for the loop to find.
-  if (const ssize_t sent = reserved_ != 0 ? send_parts(socket_, {&part, 1}) : 0; sent > 0) {
-    drop_front(static_cast<std::size_t>(sent));
-  } else if (fresh) {
-    reserved_ = 0;
+}
+
+void Outlet::send_receipt() noexcept {
+  const std::lock_guard lock(mutex_);
+  if (between_frames_ && reserved_ != 0) {
+    push_reserve(reserved_);
+  }
+  if (between_frames_ && reserved_ == 0) {
+    send_beat(receipt_flag);
   }
 }
 

@@ -30,8 +30,10 @@ class Outlet final : public Pulse::Heart {
   /// has been given to `send`.
   void hold_beats() noexcept;
   void release_beats(bool drained) noexcept;
+  void stop_beats() noexcept;
 
   void beat() noexcept override;
+  void send_receipt() noexcept override;
 
  private:
   /// Outlasts a thousand time-outs for which the loop is not turned, and is quick to copy.
@@ -40,6 +42,8 @@ class Outlet final : public Pulse::Heart {
   static constexpr std::size_t max_parts = 256;
 
   void drop_front(std::size_t count) noexcept;
+  void push_reserve(std::size_t count) noexcept;
+  void send_beat(std::uint16_t flags) noexcept;
 
   const Fd& socket_;
   bool needs_flush_ = false;
@@ -50,6 +54,7 @@ class Outlet final : public Pulse::Heart {
   /// The reserve ends a frame. Not so before the hello.
   bool between_frames_ = false;
   bool held_ = false;
+  bool stopped_ = false;
   std::size_t reserved_ = 0;
   std::array<std::byte, reserve_bytes> reserve_;
 };

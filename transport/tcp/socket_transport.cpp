@@ -44,15 +44,21 @@ class StreamSocket final : public SocketTransport {
     watcher_.watch({.read = true});
   }
 
-  ~StreamSocket() override {
-    if (pulse_ != nullptr) {
-      pulse_->remove(outlet_);
-    }
-  }
+  ~StreamSocket() override { io_.pulse().remove(outlet_, fd_); }
 
-  [[nodiscard]] bool start_beating(Duration interval) override {
-    pulse_ = &io_.shared<Pulse>();
-    return pulse_->add(outlet_, interval);
+  Status start_beating(Duration interval) override {
+    return io_.pulse().add(outlet_, fd_, interval);
+  }
+  void send_receipt() override { outlet_.send_receipt(); }
+  bool end_output(bool show) override {
+    flush();
+    if (has_unsent()) {
+      return false;
+    }
+    // One that came as the peer hung up would turn its clean end into a reset.
+    outlet_.stop_beats();
+    end_shown_ = show && ::shutdown(fd_.get(), SHUT_WR) == 0;
+    return true;
   }
   void hold_beats(bool held) override {
     held ? outlet_.hold_beats() : outlet_.release_beats(out_.empty());
@@ -125,11 +131,11 @@ class StreamSocket final : public SocketTransport {
 
   [[nodiscard]] bool delivered() override {
     flush();
-    // A Unix socket writes straight into the peer's queue.
+    // A Unix socket writes straight into the peer's queue. TCP counts the stream's end as a byte.
     int unacknowledged = 0;
     return !has_unsent() && !write_failed_ &&
-           (is_unix_ ||
-            (::ioctl(fd_.get(), SIOCOUTQ, &unacknowledged) == 0 && unacknowledged == 0));
+           (is_unix_ || (::ioctl(fd_.get(), SIOCOUTQ, &unacknowledged) == 0 &&
+                         unacknowledged <= (end_shown_ ? 1 : 0)));
   }
 
  private:
@@ -213,7 +219,7 @@ class StreamSocket final : public SocketTransport {
       return static_cast<std::size_t>(count);
     }
     if (count == 0) {
-      fail(Status(Code::peer_lost, "the peer was lost: its connection ended without a close"));
+      end_cleanly();
     } else if (errno != EINTR && (errno != EAGAIN || broken_)) {
       fail(os_error(Code::peer_lost, "the peer was lost", errno == EAGAIN ? ECONNRESET : errno));
     }
@@ -234,6 +240,7 @@ class StreamSocket final : public SocketTransport {
   bool write_failed_ = false;
   bool broken_ = false;
   bool muted_ = false;
+  bool end_shown_ = false;
   std::size_t read_ahead_ = 4 * least_read_ahead;
   TimePoint read_again_at_{};
   ByteBuffer in_;
@@ -241,7 +248,6 @@ class StreamSocket final : public SocketTransport {
   Fd to_send_;
   Ancillary received_;
   std::uint64_t bytes_received_ = 0;
-  Pulse* pulse_ = nullptr;
   Outlet outlet_{fd_};
 };
 

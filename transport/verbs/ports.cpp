@@ -10,6 +10,7 @@
 #include <span>
 
 #include "core/runtime/settings.h"
+#include "platform/text.h"
 #include "transport/verbs/verbs.h"
 
 namespace tensorwire::detail {
@@ -38,20 +39,10 @@ class DeviceList {
   int number_;
 };
 
-std::vector<std::string_view> split(std::string_view list) {
-  std::vector<std::string_view> items;
-  for (std::size_t start = 0; !list.empty() && start <= list.size();) {
-    const std::size_t end = std::min(list.find(',', start), list.size());
-    items.push_back(list.substr(start, end - start));
-    start = end + 1;
-  }
-  return items;
-}
-
 /// `devices` is in lower case. With `port` 0, whether it names any port of the device.
 bool is_named(std::string_view devices, std::string_view device, int port) {
   const std::string name = normalise(device);
-  const std::vector<std::string_view> items = split(devices);
+  const std::vector<std::string_view> items = split_list(devices);
   return items.empty() || std::any_of(items.begin(), items.end(), [&](std::string_view item) {
            return item == name || (port == 0 ? item.starts_with(name + ":")
                                              : item == fmt::format("{}:{}", name, port));
@@ -304,7 +295,7 @@ Status find_rdma_obstacle(const ContextOptions& options) {
   for (const ibv_device* device : list.devices()) {
     names += fmt::format("{}{}", names.empty() ? "" : ", ", device->name);
   }
-  for (const std::string_view item : split(options.rdma.devices)) {
+  for (const std::string_view item : split_list(options.rdma.devices)) {
     const auto named = [&](ibv_device* device) { return names_a_port(item, device); };
     if (item.empty() || std::none_of(list.devices().begin(), list.devices().end(), named)) {
       return error(Code::invalid_argument,
