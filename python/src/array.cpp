@@ -66,6 +66,9 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) noexcept {
   if (array.device != Device{}) {
     return deny("the tensor is on a GPU; use DLPack");
   }
+  if (!array.storage.is_intact()) {
+    return deny(TorchStorage::moved);
+  }
   if (typed && format == nullptr) {
     return deny("the buffer protocol lacks this dtype; use DLPack, or Tensor(t, dtype=\"uint8\")");
   }
@@ -138,6 +141,7 @@ nb::object to_numpy(nb::pointer_and_handle<Array> self, nb::handle dtype, nb::ha
   if (self.p->device != Device{}) {
     throw nb::type_error("the tensor is on a GPU, where NumPy cannot reach it; use DLPack");
   }
+  self.p->storage.check();
   if (format_of(self.p->dtype) == nullptr) {
     const std::string reason = "NumPy has no " + name_of(self.p->dtype) +
                                "; use another library's from_dlpack, or Tensor(t, dtype=\"uint8\")";
@@ -152,6 +156,7 @@ nb::object to_numpy(nb::pointer_and_handle<Array> self, nb::handle dtype, nb::ha
 nb::object to_dlpack(nb::pointer_and_handle<Array> self, nb::handle stream, nb::handle max_version,
                      nb::handle dl_device, std::optional<bool> copy) {
   const Array* array = self.p;
+  array->storage.check();
   nb::object owner = nb::borrow(self.h);
   if (copy.value_or(false)) {
     if (array->device != Device{}) {
@@ -201,6 +206,7 @@ void allocate(Array& array) {
   array.data = memory.get();
   array.owner = std::move(memory);
   array.readonly = false;
+  array.storage = {};
 }
 
 nb::tuple shape_of(const Array& array) { return nb::tuple(nb::cast(array.shape)); }

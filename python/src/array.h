@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "errors.h"
+#include "pytorch.h"
 #include "tensorwire/region.h"
 #include "tensorwire/tensor.h"
 
@@ -25,6 +26,7 @@ struct Array {
   std::shared_ptr<void> owner{};
   /// On a GPU, the object that lent the memory, which alone knows the stream that works on it.
   nb::object producer{};
+  TorchStorage storage{};
 };
 
 /// Python's `Region`. The library's region ends before the memory under it is let go.

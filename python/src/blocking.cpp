@@ -9,6 +9,7 @@
 #include <cmath>
 #include <csignal>
 #include <mutex>
+#include <system_error>
 #include <thread>
 
 namespace tensorwire::python {
@@ -75,6 +76,7 @@ class Interrupts {
 using SignalHandler = void (*)(int);
 
 std::atomic<unsigned long> main_thread = 0;
+std::atomic<unsigned> forks = 0;
 std::atomic<Interrupts*> interrupts = nullptr;
 /// Set once. Standing in front of any other handler could make a cycle, if that one calls ours.
 std::atomic<SignalHandler> interpreter_handler = nullptr;
@@ -105,14 +107,26 @@ bool stand_in_front_of(struct sigaction action) {
 
 }  // namespace
 
+std::optional<double> seconds_of(Timeout timeout, const char* argument) {
+  if (timeout.is_none()) {
+    return std::nullopt;
+  }
+  double seconds = 0;
+  if (!nb::try_cast(timeout, seconds)) [[unlikely]] {
+    if (!nb::hasattr(timeout, "total_seconds")) {
+      wrong_type(argument, "a number of seconds, a timedelta or None", timeout);
+    }
+    seconds = nb::cast<double>(timeout.attr("total_seconds")());
+  }
+  if (std::isnan(seconds)) {
+    refuse(std::string("the ") + argument + " is not a number");
+  }
+  return seconds;
+}
+
 Deadline deadline_after(Timeout timeout) {
-  if (!timeout) {
-    return {};
-  }
-  if (std::isnan(*timeout)) {
-    refuse("the timeout is not a number");
-  }
-  return std::chrono::duration<double>(*timeout);
+  const std::optional<double> seconds = seconds_of(timeout);
+  return seconds ? Deadline(std::chrono::duration<double>(*seconds)) : Deadline();
 }
 
 Unlocked::~Unlocked() {
@@ -131,8 +145,11 @@ void watch_main_thread() {
   ::pthread_atfork(nullptr, nullptr, [] {
     main_thread = ::pthread_self();
     interrupts = nullptr;
+    ++forks;
   });
 }
+
+unsigned fork_count() noexcept { return forks.load(std::memory_order_relaxed); }
 
 bool on_main_thread() noexcept { return ::pthread_self() == main_thread; }
 
@@ -158,7 +175,11 @@ std::optional<std::stop_token> interrupt_token() {
     return std::nullopt;
   }
   if (interrupts == nullptr) [[unlikely]] {
-    interrupts = new Interrupts;
+    try {
+      interrupts = new Interrupts;
+    } catch (const std::system_error&) {
+      return std::nullopt;
+    }
   }
   return interrupts.load()->token();
 }

@@ -13,9 +13,11 @@
 namespace tensorwire::python {
 
 using Clock = Deadline::Clock;
-/// In seconds. Empty for never.
-using Timeout = std::optional<double>;
+/// Seconds, a `timedelta`, or None for never.
+using Timeout = nb::handle;
 
+/// `argument` names it in errors.
+std::optional<double> seconds_of(Timeout timeout, const char* argument = "timeout");
 Deadline deadline_after(Timeout timeout);
 
 /// Releases the GIL for a scope.
@@ -38,6 +40,8 @@ auto without_gil(Function function) {
 
 /// Call it once, at import.
 void watch_main_thread();
+/// How many forks lie between the process that imported the module and this one.
+unsigned fork_count() noexcept;
 /// Whether Python runs signal handlers on this thread.
 bool on_main_thread() noexcept;
 /// Whether one of the signals that are sent to a job, other than SIGINT, has a handler.
@@ -50,7 +54,8 @@ inline void run_signal_handlers() {
 }
 
 /// A token that the next Ctrl-C stops, if that is sure to raise KeyboardInterrupt. Empty if the
-/// program has a handler of its own, which may not want a transfer stopped. For the main thread.
+/// program has a handler of its own, which may not want a transfer stopped, or if there is no
+/// thread to make the request. For the main thread.
 std::optional<std::stop_token> interrupt_token();
 
 /// The longest that a signal's handler waits to be run. Each slice wakes an idle process.
@@ -73,12 +78,6 @@ bool wait_in_slices(Deadline deadline, Attempt attempt) {
     }
     run_signal_handlers();
   }
-}
-
-/// Whether a call ended only because its slice did. A pipe that an earlier deadline failed gives
-/// the same code, but at once.
-inline bool slice_ran_out(const Status& status, Deadline until) {
-  return status.code() == Code::timed_out && Clock::now() + slice_length / 2 > until.time();
 }
 
 }  // namespace tensorwire::python

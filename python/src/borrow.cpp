@@ -17,6 +17,9 @@ namespace {
 /// DLPack's number for CUDA's legacy default stream, which the library calls null.
 constexpr int legacy_stream = 1;
 
+/// Linux maps nothing in the first page. An address there is an offset from a null pointer.
+constexpr std::uintptr_t least_address = 4096;
+
 /// In bytes. Empty means C order.
 using Strides = std::span<const std::int64_t>;
 
@@ -76,6 +79,9 @@ void swap_bytes(const Array& array) {
 
 /// Makes the array contiguous and little-endian, or refuses it.
 void normalise(Array& array, Strides strides, std::int64_t item_size, bool big_endian, Use use) {
+  if (array.nbytes != 0 && reinterpret_cast<std::uintptr_t>(array.data) < least_address) {
+    refuse("the tensor has elements, but no memory for them");
+  }
   const bool contiguous = is_contiguous(array, strides, item_size);
   if (contiguous && !big_endian) [[likely]] {
     return;
@@ -142,11 +148,6 @@ Device device_of(int type, int index) {
   return {DeviceType::cuda, index};
 }
 
-bool is_on_gpu(nb::handle producer) {
-  const nb::object place = producer.attr("__dlpack_device__")();
-  return device_of(nb::cast<int>(nb::int_(place[0])), 0) != Device{};
-}
-
 nb::object call_dlpack(nb::handle producer, nb::handle stream, Use use) {
   const nb::object method = producer.attr("__dlpack__");
   const nb::handle copy = use == Use::send ? Py_None : Py_False;
@@ -167,7 +168,17 @@ nb::object call_dlpack(nb::handle producer, nb::handle stream, Use use) {
     throw std::move(error);
   }
   refuse(std::string("this ") + Py_TYPE(object.ptr())->tp_name +
-         " cannot lend its memory: " + nb::str(error.value()).c_str());
+         " cannot lend its memory: " + nb::str(error.value()).c_str() + remedy_for(object));
+}
+
+bool is_on_gpu(nb::handle producer) {
+  nb::object type;
+  try {
+    type = nb::int_(producer.attr("__dlpack_device__")()[0]);
+  } catch (nb::python_error& error) {
+    refuse_for(error, producer);
+  }
+  return device_of(nb::cast<int>(type), 0) != Device{};
 }
 
 nb::object ask_for_capsule(nb::handle producer, bool on_gpu, Use use) {
@@ -188,11 +199,20 @@ void order_lenders_work(const Array& array) {
   }
 }
 
-/// What keeps a producer's memory alive.
-struct Loan {
-  nb::object storage;
-  nb::ndarray<nb::ro> tensor;
-};
+/// The addresses that the array's elements span, from the lowest to just past the highest.
+std::pair<std::uintptr_t, std::uintptr_t> extent_of(const Array& array, Strides strides,
+                                                    std::int64_t item_size) {
+  const auto origin = reinterpret_cast<std::uintptr_t>(array.data);
+  if (strides.empty() || array.nbytes == 0) {
+    return {origin, origin + array.nbytes};
+  }
+  std::pair extent(origin, origin + item_size);
+  for (std::size_t axis = 0; axis < strides.size(); ++axis) {
+    (strides[axis] < 0 ? extent.first : extent.second) +=
+        static_cast<std::uintptr_t>(array.shape[axis] - 1) * strides[axis];
+  }
+  return extent;
+}
 
 Array from_dlpack(nb::handle producer, Use use) {
   // PyTorch exports such a view's memory without its sign.
@@ -201,8 +221,7 @@ Array from_dlpack(nb::handle producer, Use use) {
   }
   const bool on_gpu = is_on_gpu(producer);
   const nb::object capsule = ask_for_capsule(producer, on_gpu, use);
-  const auto loan = std::make_shared<Loan>(Loan{storage_of(producer), {}});
-  nb::ndarray<nb::ro>* const held = &loan->tensor;
+  const auto held = std::make_shared<nb::ndarray<nb::ro>>();
   nb::ndarray<> writable;
   if (nb::try_cast(capsule, writable, false)) {
     *held = nb::ndarray<nb::ro>(writable);
@@ -218,7 +237,7 @@ Array from_dlpack(nb::handle producer, Use use) {
       .shape = {held->shape_ptr(), held->shape_ptr() + held->ndim()},
       .device = device_of(held->device_type(), held->device_id()),
       .readonly = !writable.is_valid(),
-      .owner = loan,
+      .owner = held,
       .producer = on_gpu ? nb::borrow(producer) : nb::object(),
   };
   // A producer may pad each such element to a byte, and the flag that says so is not seen here.
@@ -231,6 +250,10 @@ Array from_dlpack(nb::handle producer, Use use) {
   const std::size_t count = held->stride_ptr() != nullptr ? held->ndim() : 0;
   for (std::size_t axis = 0; axis < count; ++axis) {
     strides[axis] = held->stride(axis) * item_size;
+  }
+  if (torch_of(producer).is_valid()) {
+    const auto [start, end] = extent_of(array, Strides(strides, count), item_size);
+    array.storage = TorchStorage(producer, start, end);
   }
   normalise(array, Strides(strides, count), item_size, false, use);
   if (use == Use::fill) {
@@ -262,6 +285,7 @@ Array from_anything(nb::handle object, Use use) {
   }
   if (nb::isinstance<Array>(object)) {
     const Array& array = nb::cast<const Array&>(object);
+    array.storage.check();
     order_lenders_work(array);
     return array;
   }
@@ -312,6 +336,21 @@ std::string name_from(nb::handle key) {
   return {encoded.c_str(), encoded.size()};
 }
 
+/// As `borrow`. A refusal says which tensor it was, by what `label()` gives.
+template <typename Label>
+Array borrow_one_of(nb::handle object, Use use, Label label) {
+  try {
+    return borrow(object, use);
+  } catch (const nb::python_error& error) {
+    if (!error.type().is(PyExc_TypeError) && !error.matches(error_type(Code::invalid_argument)) &&
+        !error.matches(error_type(Code::invalid_device))) {
+      throw;
+    }
+    PyErr_Format(error.type().ptr(), "tensor %s: %S", label().c_str(), error.value().ptr());
+    throw nb::python_error();
+  }
+}
+
 }  // namespace
 
 Array borrow(nb::handle object, Use use) {
@@ -327,13 +366,16 @@ Batch borrow_all(nb::handle objects, Use use) {
   if (is_list(objects)) {
     batch.arrays.reserve(nb::len(objects));
     for (const nb::handle object : objects) {
-      batch.arrays.push_back(borrow(object, use));
+      batch.arrays.push_back(
+          borrow_one_of(object, use, [&] { return std::to_string(batch.arrays.size()); }));
     }
   } else if (is_mapping(objects)) {
     batch.keyed = true;
     for (const nb::handle item : objects.attr("items")()) {
-      batch.arrays.push_back(borrow(nb::object(item[1]), use));
-      batch.arrays.back().name = name_from(nb::object(item[0]));
+      std::string name = name_from(nb::object(item[0]));
+      batch.arrays.push_back(
+          borrow_one_of(nb::object(item[1]), use, [&] { return '"' + escape(name) + '"'; }));
+      batch.arrays.back().name = std::move(name);
     }
   } else {
     batch.arrays.push_back(borrow(objects, use));

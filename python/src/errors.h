@@ -21,13 +21,23 @@ inline nb::str to_str(std::string_view text) {
   return nb::steal<nb::str>(made);
 }
 
-/// Raises the subclass of `tensorwire.Error` that has this code. It runs no Python code, in which a
-/// daemon thread that the exit has just woken could be ended under its callers.
-[[noreturn]] inline void fail(Code code, std::string_view message) {
+/// The subclass of `tensorwire.Error` that has this code.
+inline nb::object error_type(Code code) {
   const nb::module_ errors = nb::module_::import_("tensorwire._errors");
-  const nb::object type =
-      errors.attr("BY_CODE").attr("get")(to_str(to_string(code)), errors.attr("Error"));
-  PyErr_SetObject(type.ptr(), to_str(message).ptr());
+  return errors.attr("BY_CODE").attr("get")(to_str(to_string(code)), errors.attr("Error"));
+}
+
+/// It runs no Python code, in which a daemon thread that the exit has just woken could be ended
+/// under its callers.
+[[noreturn]] inline void fail(Code code, std::string_view message) {
+  PyErr_SetObject(error_type(code).ptr(), to_str(message).ptr());
+  throw nb::python_error();
+}
+
+/// Raises `TypeError`. `wanted` is such as "bytes".
+[[noreturn]] inline void wrong_type(const char* argument, const char* wanted, nb::handle given) {
+  PyErr_Format(PyExc_TypeError, "`%s` must be %s, not %s", argument, wanted,
+               Py_TYPE(given.ptr())->tp_name);
   throw nb::python_error();
 }
 

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
+#include "core/api/detachable_read.h"
+
 namespace tensorwire::python {
 namespace {
 
-/// A deadline that hits a transfer fails the pipe. So that polling with a short time-out is safe, a
-/// message that has arrived gets at least this long.
+/// A message that has begun to arrive gets at least this long, so that polling with a short
+/// time-out yields it. A deadline that hits a transfer into the caller's memory fails the pipe.
 constexpr std::chrono::seconds least_transfer_time{1};
 
 Deadline transfer_deadline(Deadline deadline) {
@@ -71,10 +73,28 @@ Inbox::Inbox(Pipe pipe, std::size_t max_message_bytes)
 }
 
 Inbox::~Inbox() {
-  if (read_ != nullptr) {
-    read_->stop();  // Python may hold the operation for longer than its memory lasts.
+  // Python may hold the operation for longer than its memory lasts.
+  if (read_ != nullptr && read_->is_under_way()) {
+    without_gil([this] { pipe_.abort(); });
+    read_->stop();
   }
   ::sem_destroy(&turn_);
+}
+
+void Inbox::check_process() const {
+  if (forks_ != fork_count()) [[unlikely]] {
+    refuse("this Pipe was inherited by fork; make a Context and a pipe in this process");
+  }
+}
+
+bool Inbox::try_take_turn() {
+  check_process();
+  return ::sem_trywait(&turn_) == 0;
+}
+
+std::optional<double> Inbox::transfer_time(Timeout timeout) {
+  const std::optional<double> left = seconds_of(timeout);
+  return left ? std::max<double>(*left, least_transfer_time.count()) : left;
 }
 
 void Inbox::await_descriptor(Deadline deadline) {
@@ -87,7 +107,7 @@ void Inbox::await_descriptor(Deadline deadline) {
     status = descriptor.status();
     if (descriptor) {
       next_ = std::move(*descriptor);
-    } else if (until.time() != deadline.time() && slice_ran_out(status, until)) {
+    } else if (until.time() != deadline.time() && status.code() == Code::timed_out) {
       ++slices_;
       return false;
     }
@@ -98,19 +118,18 @@ void Inbox::await_descriptor(Deadline deadline) {
 
 void Inbox::await_read(Deadline deadline) {
   if (!read_->wait(deadline)) {
-    fail(Code::timed_out, "timed out while the message was still arriving");
+    fail(Code::timed_out, "timed out while the message was still arriving; a later call gets it");
   }
 }
 
-std::vector<Array> Inbox::memory_for(nb::handle into) const {
-  return into.is_none() ? allocate_for(*next_, max_message_bytes_) : borrow_for(*next_, into);
-}
-
 void Inbox::note_failed_read(const Status& status) {
-  // With these, either the descriptor is still unanswered or the pipe has failed.
-  constexpr Code unanswered[] = {Code::invalid_argument, Code::invalid_device, Code::timed_out,
-                                 Code::cancelled};
-  if (std::count(std::begin(unanswered), std::end(unanswered), status.code()) == 0) {
+  // The descriptor is still unanswered after a refusal, and after an expiry that has left the pipe
+  // open or closed in good order.
+  const Code code = status.code();
+  const Code end = pipe_.status().code();
+  const bool refused = code == Code::invalid_argument || code == Code::invalid_device;
+  const bool expired = code == Code::timed_out || code == Code::cancelled;
+  if (!refused && !(expired && (end == Code::ok || end == Code::closed))) {
     next_.reset();
   }
 }
@@ -130,24 +149,56 @@ Received Inbox::receive(nb::handle into, Timeout timeout) {
     return claim(into);
   }
   await_descriptor(deadline);
-  std::vector<Array> arrays = memory_for(into);
+  return into.is_none() ? receive_fresh(transfer_deadline(deadline))
+                        : receive_into(into, transfer_deadline(deadline));
+}
+
+/// The memory is the library's, so the read goes on if the wait for it ends.
+Received Inbox::receive_fresh(Deadline deadline) {
+  std::vector<Array> arrays = allocate_for(*next_, max_message_bytes_);
+  const std::vector<Buffer> buffers = buffers_of(arrays);
+  if (spare_ == nullptr) {
+    spare_ = std::make_shared<Operation>();
+  }
+  const Deadline until =
+      on_main_thread() ? std::min(deadline.time(), Clock::now() + slice_length) : deadline;
+  const std::optional<Status> status = without_gil(
+      [&] { return detail::read_or_detach(pipe_, buffers, until, spare_->callback()); });
+  if (status) [[likely]] {
+    return finish(*status, std::move(arrays));
+  }
+  read_ = std::move(spare_);
+  read_->note_submitted();
+  landing_ = std::move(arrays);
+  landing_is_callers_ = false;
+  run_signal_handlers();
+  await_read(deadline);
+  return claim(nb::none());
+}
+
+Received Inbox::receive_into(nb::handle into, Deadline deadline) {
+  std::vector<Array> arrays = borrow_for(*next_, into);
   const std::vector<Buffer> buffers = buffers_of(arrays);
   std::shared_ptr<Operation> interrupted;
   Status status;
   try {
     status = transfer(
-        transfer_deadline(deadline), pace_of(arrays),
+        deadline, pace_of(arrays),
         [&](auto&&... rest) { return pipe_.read(buffers, std::forward<decltype(rest)>(rest)...); },
         &interrupted);
   } catch (const nb::python_error&) {
     if (interrupted != nullptr) {
       read_ = std::move(interrupted);
       landing_ = std::move(arrays);
-      landing_is_callers_ = !into.is_none();
+      landing_is_callers_ = true;
       leave_read();
     }
     throw;
   }
+  return finish(status, std::move(arrays));
+}
+
+Received Inbox::finish(const Status& status, std::vector<Array> arrays) {
   if (!status) [[unlikely]] {
     note_failed_read(status);
     check(status);
@@ -189,8 +240,10 @@ void Inbox::finish_peek(const Operation& peek) {
 }
 
 std::shared_ptr<Operation> Inbox::start_read(nb::handle into, Timeout timeout) {
-  const Deadline deadline = transfer_deadline(deadline_after(timeout));
-  std::vector<Array> arrays = memory_for(into);
+  const Deadline deadline =
+      into.is_none() ? Deadline() : transfer_deadline(deadline_after(timeout));
+  std::vector<Array> arrays =
+      into.is_none() ? allocate_for(*next_, max_message_bytes_) : borrow_for(*next_, into);
   const std::vector<Buffer> buffers = buffers_of(arrays);
   read_ = Operation::start(deadline, [&](auto callback, const CallOptions& options) {
     const Unlocked unlocked;
@@ -211,7 +264,7 @@ Received Inbox::claim(nb::handle into) {
   if (!landing_is_callers_ && !into.is_none()) {
     std::vector<Array> arrays = borrow_for(*next_, into);
     if (!all_on_host(arrays)) {
-      refuse("a cancelled call has received this message on the host; take it without `into`");
+      refuse("an earlier call has received this message on the host; take it without `into`");
     }
     copy_all(landing_, arrays);
     landing_ = std::move(arrays);

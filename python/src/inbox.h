@@ -26,7 +26,7 @@ class Inbox {
   void discard(Timeout timeout);
 
   /// The steps of those calls, for coroutines. All but the first need the turn.
-  bool try_take_turn() noexcept { return ::sem_trywait(&turn_) == 0; }
+  bool try_take_turn();
   void end_turn() noexcept { ::sem_post(&turn_); }
   [[nodiscard]] const std::optional<Descriptor>& next() const noexcept { return next_; }
   std::shared_ptr<Operation> start_peek(Timeout timeout);
@@ -40,6 +40,11 @@ class Inbox {
   void leave_read();
   void drop();
 
+  /// Raises in a forked child, where the turn and the read may belong to threads that it lacks.
+  void check_process() const;
+  /// How long `recv` waits for a message that has begun to arrive, given the seconds that are left.
+  static std::optional<double> transfer_time(Timeout timeout);
+
   /// Time-outs that the library has counted as errors, but that only ended a slice of a wait.
   [[nodiscard]] std::uint64_t slices() const noexcept { return slices_; }
 
@@ -47,11 +52,14 @@ class Inbox {
   class Turn;
   void await_descriptor(Deadline deadline);
   void await_read(Deadline deadline);
-  std::vector<Array> memory_for(nb::handle into) const;
+  Received receive_into(nb::handle into, Deadline deadline);
+  Received receive_fresh(Deadline deadline);
+  Received finish(const Status& status, std::vector<Array> arrays);
   void note_failed_read(const Status& status);
 
   const Pipe pipe_;
   const std::size_t max_message_bytes_;
+  const unsigned forks_ = fork_count();
   sem_t turn_{};
   std::atomic<std::uint64_t> slices_ = 0;
   std::optional<Descriptor> next_;
@@ -59,6 +67,8 @@ class Inbox {
   std::vector<Array> landing_;
   bool landing_is_callers_ = false;
   std::shared_ptr<Operation> read_;
+  /// It becomes `read_` if a blocking read into fresh memory outlasts its caller's wait.
+  std::shared_ptr<Operation> spare_;
 };
 
 }  // namespace tensorwire::python

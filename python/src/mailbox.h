@@ -4,11 +4,11 @@
 #include <unistd.h>
 
 #include <cstdint>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "errors.h"
 
@@ -20,6 +20,7 @@ class Mailbox {
  public:
   /// An operation's id, or a log level and a line.
   using Letter = std::pair<std::uint64_t, std::string>;
+  using Letters = std::list<Letter>;
 
   Mailbox() : fd_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
     if (fd_ < 0) {
@@ -32,18 +33,19 @@ class Mailbox {
 
   [[nodiscard]] int fd() const noexcept { return fd_; }
 
-  /// Drops the letter if `capacity` are waiting already.
-  void post(Letter letter, std::size_t capacity = SIZE_MAX) {
+  /// Takes the letters out of the list, which needs no memory. Drops them if `capacity` are waiting
+  /// already.
+  void post(Letters&& letters, std::size_t capacity = SIZE_MAX) {
     const std::lock_guard lock(mutex_);
     if (letters_.empty()) {
       ::eventfd_write(fd_, 1);
     }
     if (letters_.size() < capacity) {
-      letters_.push_back(std::move(letter));
+      letters_.splice(letters_.end(), letters);
     }
   }
 
-  std::vector<Letter> take() {
+  Letters take() {
     const std::lock_guard lock(mutex_);
     eventfd_t count = 0;
     ::eventfd_read(fd_, &count);
@@ -53,7 +55,7 @@ class Mailbox {
  private:
   const int fd_;
   std::mutex mutex_;
-  std::vector<Letter> letters_;
+  Letters letters_;
 };
 
 /// Python's `Mailbox`. A pointer that nanobind shared would take the GIL when the last copy went.

@@ -15,20 +15,22 @@ namespace {
 /// Bounds the memory of a log that Python is too busy to take.
 constexpr std::size_t max_waiting_lines = 10000;
 
-void make_context(Context* self, const std::string& name, const std::string& transports,
-                  const std::string& channels, const nb::bytes& secret,
+std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+void make_context(Context* self, const nb::bytes& name, const nb::bytes& transports,
+                  const nb::bytes& channels, const nb::bytes& secret,
                   std::optional<std::int64_t> peer_timeout_ms, std::optional<int> log_level,
                   const MailboxHandle& log) {
   ContextOptions options{
-      .name = name,
-      .transports = transports,
-      .channels = channels,
+      .name = text_of(name),
+      .transports = text_of(transports),
+      .channels = text_of(channels),
       .log_sink =
           [mailbox = log.mailbox](LogLevel level, std::string_view line) {
-            mailbox->post({static_cast<std::uint64_t>(level), std::string(line)},
+            mailbox->post({{static_cast<std::uint64_t>(level), std::string(line)}},
                           max_waiting_lines);
           },
-      .secret = std::string(secret.c_str(), secret.size()),
+      .secret = text_of(secret),
   };
   if (peer_timeout_ms) {
     options.peer_timeout = std::chrono::milliseconds(*peer_timeout_ms);
@@ -63,7 +65,7 @@ Pipe accept(const Listener& self, Timeout timeout) {
   std::optional<Result<Pipe>> pipe;
   wait_in_slices(deadline_after(timeout), [&](Deadline until) {
     pipe = self.accept(CallOptions{until});
-    return !slice_ran_out(pipe->status(), until);
+    return pipe->status().code() != Code::timed_out;
   });
   return value_of(std::move(*pipe));
 }
@@ -72,8 +74,15 @@ void bind_contexts(nb::module_& module) {
   const auto timeout = nb::arg("timeout").none();
   const auto unlocked = nb::call_guard<Unlocked>();
   nb::class_<Listener>(module, "Listener")
-      .def("address", &Listener::address)
-      .def("addresses", &Listener::addresses)
+      .def("address", [](const Listener& self) { return to_str(self.address()); })
+      .def("addresses",
+           [](const Listener& self) {
+             nb::list addresses;
+             for (const std::string& address : self.addresses()) {
+               addresses.append(to_str(address));
+             }
+             return addresses;
+           })
       .def("accept", accept, timeout)
       .def(
           "start_accept",
@@ -91,14 +100,16 @@ void bind_contexts(nb::module_& module) {
            nb::arg("secret"), nb::arg("peer_timeout_ms").none(), nb::arg("log_level").none(),
            nb::arg("log"))
       .def("listen",
-           [](Context& self, const std::string& address) {
-             return value_of(without_gil([&] { return self.listen(address); }));
+           [](Context& self, const nb::bytes& address) {
+             const std::string text = text_of(address);
+             return value_of(without_gil([&] { return self.listen(text); }));
            })
       .def(
           "connect",
-          [](Context& self, const std::string& address, Timeout seconds) {
+          [](Context& self, const nb::bytes& address, Timeout seconds) {
+            const std::string text = text_of(address);
             const Deadline deadline = deadline_after(seconds);
-            return without_gil([&] { return self.connect(address, {deadline}); });
+            return without_gil([&] { return self.connect(text, {deadline}); });
           },
           nb::arg("address"), timeout)
       .def("allocate", allocate_region, nb::arg("nbytes"), nb::arg("gpu").none())
@@ -121,5 +132,7 @@ NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming)
   python::bind_pipes(module);
   python::bind_contexts(module);
   module.def("order_gpu_work", python::order_gpu_work, nanobind::arg("tensors").none());
+  module.def("seconds", python::seconds_of, nanobind::arg("timeout").none(),
+             nanobind::arg("argument") = "timeout");
   module.def("version", [] { return python::to_str(tensorwire::version()); });
 }

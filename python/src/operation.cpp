@@ -24,15 +24,14 @@ struct Operation::Outcome {
   Descriptor descriptor;
   Pipe pipe;
   std::shared_ptr<Mailbox> mailbox;
-  std::uint64_t id = 0;
+  /// What it posts there, made beforehand so that posting cannot fail.
+  Mailbox::Letters letter;
 };
 
-Operation::Operation() : id_(++last_operation_id), outcome_(std::make_shared<Outcome>()) {
-  outcome_->id = id_;
-}
+Operation::Operation() : id_(++last_operation_id), outcome_(std::make_shared<Outcome>()) {}
 
 Operation::~Operation() {
-  if (process_ == ::getpid() && !ends_by(Clock::time_point())) {
+  if (is_under_way()) {
     stop_.request_stop();
     ends_by({});
   }
@@ -44,7 +43,7 @@ void Operation::finish(Outcome& outcome, Status status) {
   outcome.ended = true;
   outcome.changed.notify_all();
   if (outcome.mailbox != nullptr) {
-    outcome.mailbox->post({outcome.id, {}});
+    outcome.mailbox->post(std::move(outcome.letter));
   }
 }
 
@@ -74,6 +73,7 @@ bool Operation::ends_by(Deadline deadline) {
 
 bool Operation::watch(std::shared_ptr<Mailbox> mailbox) {
   const std::lock_guard lock(outcome_->mutex);
+  outcome_->letter = {{id_, {}}};
   outcome_->mailbox = std::move(mailbox);
   return !outcome_->ended;
 }
@@ -83,7 +83,7 @@ bool Operation::wait(Deadline deadline) {
 }
 
 void Operation::stop() {
-  if (process_ == ::getpid() && !ends_by(Clock::time_point())) {
+  if (is_under_way()) {
     const Unlocked unlocked;
     stop_.request_stop();
     ends_by({});
@@ -113,7 +113,7 @@ void bind_operations(nb::module_& module) {
       .def("fileno", [](const MailboxHandle& self) { return self.mailbox->fd(); })
       .def("post",
            [](const MailboxHandle& self, std::uint64_t number) {
-             self.mailbox->post({number, {}});
+             self.mailbox->post({{number, {}}});
            })
       .def("take", [](const MailboxHandle& self) {
         nb::list letters;

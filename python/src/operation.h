@@ -22,13 +22,17 @@ class Operation {
                                           std::vector<Array> held = {}) {
     auto operation = std::make_shared<Operation>();
     operation->held_ = std::move(held);
-    call(Callback<Argument>([outcome = operation->outcome_](Argument argument) {
-           finish(*outcome, std::move(argument));
-         }),
-         CallOptions{deadline, operation->stop_.get_token()});
-    operation->process_ = ::getpid();
+    call(operation->callback<Argument>(), CallOptions{deadline, operation->stop_.get_token()});
+    operation->note_submitted();
     return operation;
   }
+
+  /// The two steps of that, for a call that is submitted in another way.
+  template <typename Argument = Status>
+  [[nodiscard]] Callback<Argument> callback() const {
+    return [outcome = outcome_](Argument argument) { finish(*outcome, std::move(argument)); };
+  }
+  void note_submitted() noexcept { process_ = ::getpid(); }
 
   Operation();
   Operation(const Operation&) = delete;
@@ -43,6 +47,11 @@ class Operation {
   bool wait(Deadline deadline);
   /// Ends it now, unless it has ended.
   void stop();
+
+  /// Whether it was submitted by this process, and has yet to end.
+  [[nodiscard]] bool is_under_way() {
+    return process_ == ::getpid() && !ends_by(Clock::time_point());
+  }
 
   /// These need it to have ended.
   [[nodiscard]] const Status& status() const noexcept;

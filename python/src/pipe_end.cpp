@@ -15,9 +15,20 @@ auto noting_errors(PipeEnd& self, Call call) {
   try {
     return call();
   } catch (const nb::python_error& error) {
-    self.raised.add(error.type());
+    self.note_error(error.type());
     throw;
   }
+}
+
+void require_bytes(const char* argument, nb::handle given) {
+  if (PyObject_CheckBuffer(given.ptr()) == 0) [[unlikely]] {
+    wrong_type(argument, "bytes", given);
+  }
+}
+
+std::size_t count_of_bytes(const char* argument, nb::handle given) {
+  const nb::object check = nb::module_::import_("tensorwire._arguments").attr("size");
+  return nb::cast<std::size_t>(check(argument, given));
 }
 
 /// How a call that moves data is made: it blocks, or it gives the `Operation` that it started.
@@ -44,6 +55,7 @@ struct Starting {
 template <typename Form>
 auto send(PipeEnd& self, nb::handle objects, nb::handle metadata, Timeout timeout) {
   HeldBuffer held;
+  require_bytes("metadata", metadata);
   const Py_buffer& bytes = held.hold(metadata, PyBUF_ND | PyBUF_FORMAT);
   if (bytes.itemsize != 1) {
     refuse("metadata must be bytes, but its items take " + std::to_string(bytes.itemsize) +
@@ -67,6 +79,7 @@ auto send(PipeEnd& self, nb::handle objects, nb::handle metadata, Timeout timeou
 
 ExposureToken parse_token(nb::handle token) {
   HeldBuffer held;
+  require_bytes("token", token);
   const Py_buffer& bytes = held.hold(token, PyBUF_SIMPLE);
   return value_of(ExposureToken::parse(Bytes(bytes.buf, bytes.len)));
 }
@@ -154,15 +167,22 @@ void abort_pipe(PipeEnd& self) {
   release_exposed(self);
 }
 
-nb::bytes expose(PipeEnd& self, const RegionArray& region, std::size_t offset,
-                 std::optional<std::size_t> length, bool writable) {
+nb::bytes expose(PipeEnd& self, nb::handle object, nb::handle offset, nb::handle length,
+                 bool writable) {
+  if (!nb::isinstance<RegionArray>(object)) {
+    wrong_type("region", "a Region, from Context.allocate or Context.register", object);
+  }
+  const auto& region = nb::cast<const RegionArray&>(object);
+  ExposeOptions options{.offset = count_of_bytes("offset", offset), .writable = writable};
+  if (!length.is_none()) {
+    options.length = count_of_bytes("length", length);
+  }
+  region.storage.check();
   if (writable && region.readonly) {
     refuse("the region is read-only, so it cannot be exposed for writing");
   }
   const ExposureToken token = noting_errors(self, [&] {
-    return value_of(without_gil([&] {
-      return self.pipe.expose(region.region, {offset, length, writable});
-    }));
+    return value_of(without_gil([&] { return self.pipe.expose(region.region, options); }));
   });
   self.exposed.emplace(token.bytes().text(), region);
   return nb::bytes(token.bytes().data(), token.bytes().size());
@@ -172,9 +192,11 @@ void wait_connected(PipeEnd& self) {
   Status status;
   wait_in_slices({}, [&](Deadline until) {
     status = self.pipe.wait_connected({until});
-    const bool again = !until.never() && slice_ran_out(status, until);
-    self.connect_slices += again ? 1 : 0;
-    return !again;
+    const bool ended = status || !self.pipe.status();
+    self.connect_slices += ended ? 0 : 1;
+    // With no deadline of its own, the call gives that of `connect`.
+    status = ended && !status ? self.pipe.wait_connected() : status;
+    return ended || status.code() != Code::timed_out;
   });
   check(status);
 }
@@ -190,6 +212,11 @@ nb::tuple stats_of(const PipeEnd& self) {
   const std::uint64_t slices = std::min(stats.errors, self.inbox.slices() + self.connect_slices);
   return nb::make_tuple(stats.messages_sent, stats.messages_received, stats.queued_messages,
                         stats.queued_bytes, stats.fallbacks, stats.errors - slices, sent, received);
+}
+
+nb::object error_of(const PipeEnd& self) {
+  const Status status = self.pipe.status();
+  return status ? nb::none() : error_type(status.code())(to_str(status.message()));
 }
 
 void bind_public_calls(nb::class_<PipeEnd>& type) {
@@ -231,6 +258,11 @@ void bind_public_calls(nb::class_<PipeEnd>& type) {
            "Write tensors to what the peer has exposed. `offset` is as in `get`.")
       .def("abort", abort_pipe, "End the pipe at once. The peer sees it as lost.")
       .def_prop_ro(
+          "closed", [](const PipeEnd& self) { return !self.pipe.status(); },
+          "Whether the pipe has ended. Messages that had arrived may still be there to receive.")
+      .def_prop_ro("error", error_of,
+                   "None until the pipe has ended, and then why: `ClosedError` if in good order.")
+      .def_prop_ro(
           "peer_name", [](const PipeEnd& self) { return to_str(self.pipe.peer_name()); },
           "The name of the peer's context.")
       .def_prop_ro(
@@ -250,7 +282,8 @@ void bind_steps(nb::class_<PipeEnd>& type) {
            })
       .def("_release_exposed", release_exposed)
       .def_ro("_aborted", &PipeEnd::aborted)
-      .def_ro("_raised", &PipeEnd::raised)
+      .def_ro("_end_reported", &PipeEnd::end_reported)
+      .def("_note_error", &PipeEnd::note_error)
       .def("_paths",
            [](const PipeEnd& self) {
              return to_list(without_gil([&] { return self.pipe.paths(); }));
@@ -273,6 +306,13 @@ void bind_steps(nb::class_<PipeEnd>& type) {
 
 }  // namespace
 
+void PipeEnd::note_error(nb::handle type) {
+  const Code end = pipe.status().code();
+  end_reported =
+      end_reported ||
+      (end != Code::ok && (type.is(error_type(end)) || type.is(error_type(Code::timed_out))));
+}
+
 PipeEnd::~PipeEnd() {
   for (const auto& [token, region] : exposed) {
     // It can fail only in a forked child, whose memory no peer reaches.
@@ -294,6 +334,8 @@ void bind_pipes(nb::module_& module) {
   const nb::class_<Pipe> handle(module, "PipeHandle");
   nb::class_<Inbox>(module, "Inbox")
       .def("try_take_turn", &Inbox::try_take_turn)
+      .def("check_process", &Inbox::check_process)
+      .def_static("transfer_time", &Inbox::transfer_time, nb::arg("timeout").none())
       .def("end_turn", &Inbox::end_turn)
       .def("next", [](const Inbox& self) { return self.next(); })
       .def("start_peek", &Inbox::start_peek, nb::arg("timeout").none())

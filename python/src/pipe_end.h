@@ -13,6 +13,8 @@ namespace tensorwire::python {
 struct PipeEnd {
   PipeEnd(const Pipe& pipe, std::size_t max_message_bytes)
       : pipe(pipe), inbox(pipe, max_message_bytes) {}
+  /// For an error that a call has raised.
+  void note_error(nb::handle type);
   /// Revokes what is still exposed, before that memory can be freed.
   ~PipeEnd();
 
@@ -23,8 +25,8 @@ struct PipeEnd {
   /// As `Inbox::slices`, for the wait to connect.
   std::uint64_t connect_slices = 0;
   bool aborted = false;
-  /// The classes of the errors that its calls have raised.
-  nb::set raised;
+  /// A call has raised the error that ended it.
+  bool end_reported = false;
 };
 
 /// Tuples of a name, a kind, whether it is active, and a reason.

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstdint>
+#include <string>
+
 #include "errors.h"
 
 // What PyTorch's tensors need beyond DLPack. PyTorch is never imported, only found if it has been.
@@ -16,11 +19,36 @@ inline nb::object torch_of(nb::handle object) {
   return type.is_type() && nb::isinstance(object, type) ? nb::borrow(torch) : nb::object();
 }
 
-/// PyTorch's capsule holds the tensor, whose storage `set_()` or `.data =` can replace and free.
-/// Invalid for any other producer.
-inline nb::object storage_of(nb::handle producer) {
-  return torch_of(producer).is_valid() ? producer.attr("untyped_storage")() : nb::object();
-}
+/// The storage under a PyTorch tensor, as it was when the tensor lent its memory. PyTorch's capsule
+/// holds only the tensor, whose storage `set_()` can replace, and `resize_()` can move or free.
+class TorchStorage {
+ public:
+  /// For the memory of any other producer.
+  TorchStorage() = default;
+  /// Refuses a tensor whose elements, from `start` to `end`, do not lie in a storage of its own.
+  TorchStorage(nb::handle tensor, std::uintptr_t start, std::uintptr_t end);
+
+  /// Whether the memory is still there. It raises nothing.
+  [[nodiscard]] bool is_intact() const noexcept;
+  /// Refuses it if not.
+  void check() const {
+    if (storage_.is_valid() && !is_intact()) [[unlikely]] {
+      refuse(moved);
+    }
+  }
+
+  static constexpr const char* moved =
+      "the storage of the PyTorch tensor that it views has been freed or moved since; make it "
+      "again from the tensor";
+
+ private:
+  nb::object storage_;
+  std::uintptr_t start_ = 0;
+  std::uintptr_t end_ = 0;
+};
+
+/// "; " and what to pass in place of a PyTorch tensor that wraps others. Empty for anything else.
+std::string remedy_for(nb::handle object);
 
 /// Lets autograd see that a tensor which it has saved is overwritten.
 inline void note_overwritten(nb::handle object) {

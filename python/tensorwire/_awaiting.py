@@ -6,16 +6,16 @@ import time
 import weakref
 
 from tensorwire import _core
-from tensorwire._errors import InvalidArgumentError, TimedOutError
+from tensorwire._arguments import Timeout
+from tensorwire._errors import TimedOutError
 
 
 class Countdown:
     """One timeout, spent over several steps."""
 
-    def __init__(self, timeout: float | None) -> None:
-        if timeout is not None and math.isnan(timeout):
-            raise InvalidArgumentError("the timeout is not a number")
-        self._end = None if timeout in (None, math.inf) else time.monotonic() + (timeout or 0)
+    def __init__(self, timeout: Timeout) -> None:
+        seconds = _core.seconds(timeout)
+        self._end = None if seconds in (None, math.inf) else time.monotonic() + (seconds or 0)
 
     def left(self) -> float | None:
         return None if self._end is None else max(self._end - time.monotonic(), 0)
@@ -60,7 +60,9 @@ async def watch(operation: _core.Operation, timeout: float | None = None) -> Non
     timer = None if timeout is None else loop.call_later(timeout, _resolve, future, False)
     try:
         if not await future:
-            raise TimedOutError("timed out while the message was still arriving")
+            raise TimedOutError(
+                "timed out while the message was still arriving; a later call gets it"
+            )
     finally:
         del waiters.futures[operation.id]
         if timer is not None:

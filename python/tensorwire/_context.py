@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import collections
 import math
-import operator
-import re
 from typing import TYPE_CHECKING
 
-from tensorwire import _core, _log, _process
+from tensorwire import _arguments, _core, _log, _process
+from tensorwire._arguments import Address, Addresses, Names, Timeout
 from tensorwire._awaiting import complete
-from tensorwire._errors import InvalidArgumentError, InvalidDeviceError
+from tensorwire._errors import InvalidArgumentError
 from tensorwire._pipe import Path, Pipe
 
 if TYPE_CHECKING:
     from tensorwire._core import _TensorLike
-
-_MAX_SIZE = 2**63 - 1
 
 
 class Context:
@@ -26,7 +23,7 @@ class Context:
 
     Args:
         name: What peers call it in their errors. By default, "HOST:PID".
-        transports: The only transports to use, such as "shm,tcp".
+        transports: The only transports to use, such as "shm,tcp" or ["shm", "tcp"].
         channels: The only channels to use, such as "inline,stream".
         secret: With one, a pipe connects only if both ends have the same.
         peer_timeout: The seconds of silence after which a peer is lost: 30, or 0 for never.
@@ -37,33 +34,37 @@ class Context:
         self,
         *,
         name: str | None = None,
-        transports: str | None = None,
-        channels: str | None = None,
+        transports: Names = None,
+        channels: Names = None,
         secret: str | bytes | None = None,
-        peer_timeout: float | None = None,
+        peer_timeout: Timeout = None,
         max_message_bytes: int = 8 << 30,
     ) -> None:
-        if peer_timeout is not None and not 0 <= peer_timeout < _MAX_SIZE / 1000:
+        seconds = _core.seconds(peer_timeout, "peer_timeout")
+        if seconds is not None and not 0 <= seconds < _arguments.MAX_SIZE / 1000:
             raise InvalidArgumentError(f"peer_timeout is {peer_timeout}; give seconds, or 0")
-        self._max_message_bytes = _check_size("max_message_bytes", max_message_bytes)
+        self._max_message_bytes = _arguments.size("max_message_bytes", max_message_bytes)
         self._native = _core.Context(
-            name or "",
-            transports or "",
-            channels or "",
-            secret.encode() if isinstance(secret, str) else secret or b"",
-            None if peer_timeout is None else math.ceil(peer_timeout * 1000),
+            _arguments.text("name", name or None),
+            _arguments.names("transports", transports or None),
+            _arguments.names("channels", channels or None),
+            _arguments.text("secret", secret or None),
+            None if seconds is None else math.ceil(seconds * 1000),
             _log.library_level(),
             _process.log_mailbox(),
         )
         _process.close_at_exit(self)
 
-    def listen(self, address: str) -> Listener:
-        """Listen on "HOST:PORT", "[IPV6]:PORT" or "unix:PATH". Port 0 picks a free one."""
-        return Listener(self._native.listen(address), self)
+    def listen(self, address: Address) -> Listener:
+        """Listen on "HOST:PORT", "[IPV6]:PORT", "unix:PATH", a (host, port) or a socket's Path.
 
-    def connect(self, address: str, *, timeout: float | None = None) -> Pipe:
+        The host "*" means every address, and port 0 picks a free one.
+        """
+        return Listener(self._native.listen(_arguments.address(address)), self)
+
+    def connect(self, address: Addresses, *, timeout: Timeout = None) -> Pipe:
         """Connect to a listener. With a timeout, try until then; without one, try once."""
-        pipe = self._adopt(self._native.connect(address, timeout))
+        pipe = self._adopt(self._native.connect(_arguments.address(address), timeout))
         try:
             pipe._wait_connected()
         except BaseException:
@@ -71,9 +72,9 @@ class Context:
             raise
         return pipe
 
-    async def connect_async(self, address: str, *, timeout: float | None = None) -> Pipe:
+    async def connect_async(self, address: Addresses, *, timeout: Timeout = None) -> Pipe:
         """As `connect`."""
-        pipe = self._adopt(self._native.connect(address, timeout))
+        pipe = self._adopt(self._native.connect(_arguments.address(address), timeout))
         try:
             await complete(pipe._start_connect())
         except BaseException:
@@ -81,13 +82,10 @@ class Context:
             raise
         return pipe
 
-    def allocate(self, nbytes: int, *, device: str = "cpu") -> _core.Region:
+    def allocate(self, nbytes: int, *, device: object = "cpu") -> _core.Region:
         """Make a region of zeroed bytes, on "cpu" or "cuda:N", that peers on this host can map."""
-        match = re.fullmatch(r"cpu|cuda:(\d{1,9})", device)
-        if match is None:
-            raise InvalidDeviceError(f"there is no device {device!r}; give 'cpu' or 'cuda:N'")
-        gpu = None if match[1] is None else int(match[1])
-        return self._native.allocate(_check_size("nbytes", nbytes), gpu)
+        gpu = _arguments.gpu_of(device)
+        return self._native.allocate(_arguments.size("nbytes", nbytes), gpu)
 
     def register(self, tensor: _TensorLike) -> _core.Region:
         """Make a region of a contiguous tensor's memory, which the region keeps alive."""
@@ -127,14 +125,14 @@ class Listener:
 
     @property
     def addresses(self) -> list[str]:
-        """For a wildcard, each of this host's addresses. `connect` takes them joined by commas."""
+        """For a wildcard, each of this host's addresses. `connect` takes the list."""
         return self._native.addresses()
 
-    def accept(self, *, timeout: float | None = None) -> Pipe:
+    def accept(self, *, timeout: Timeout = None) -> Pipe:
         """Wait for the next peer."""
         return self._context._adopt(self._claim() or self._native.accept(timeout))
 
-    async def accept_async(self, *, timeout: float | None = None) -> Pipe:
+    async def accept_async(self, *, timeout: Timeout = None) -> Pipe:
         """As `accept`. Cancelling it loses no peer."""
         while (handle := self._claim()) is None:
             operation = self._native.start_accept(timeout)
@@ -161,9 +159,3 @@ class Listener:
             return self._unclaimed.popleft()
         except IndexError:
             return None
-
-
-def _check_size(name: str, size: int) -> int:
-    if not 0 <= size <= _MAX_SIZE:
-        raise InvalidArgumentError(f"{name} is {size}, which is not a count of bytes")
-    return operator.index(size)

@@ -14,7 +14,7 @@ class ClosedError(Error, ConnectionError):
 
 
 class PeerLostError(Error, ConnectionError):
-    """The peer died, aborted, froze or was cut off."""
+    """The peer died, aborted, froze or was cut off; or a transfer was stopped half way."""
 
     code = "peer_lost"
 
@@ -49,8 +49,8 @@ class TimedOutError(Error, TimeoutError):
     code = "timed_out"
 
 
-class CancelledError(Error):
-    """The pipe was aborted, its context ended, or a transfer on it was interrupted."""
+class CancelledError(Error, ConnectionError):
+    """The pipe was aborted, or its context ended."""
 
     code = "cancelled"
 
@@ -86,7 +86,7 @@ class DeviceError(Error):
 
 
 class ResourceExhaustedError(Error):
-    """A stated limit, or memory or file descriptors, ran out."""
+    """A stated limit, or this host's memory, threads, ports or file descriptors, ran out."""
 
     code = "resource_exhausted"
 

@@ -6,6 +6,7 @@ import select
 import threading
 
 from tensorwire import _core
+from tensorwire._errors import ResourceExhaustedError
 
 # In the order of the library's levels.
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR)
@@ -25,7 +26,12 @@ class Relay:
     def __init__(self) -> None:
         self.mailbox = _core.Mailbox()
         self._thread = threading.Thread(target=self._run, name="tensorwire-log", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            raise ResourceExhaustedError(
+                f"this process cannot start a thread for the log ({error}); raise `ulimit -u`"
+            ) from None
 
     def stop(self) -> None:
         """Logs the lines that wait, and ends the thread."""

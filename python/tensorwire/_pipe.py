@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tensorwire import _core
+from tensorwire._arguments import Timeout
 from tensorwire._awaiting import Countdown, complete, watch
 from tensorwire._errors import Error, TimedOutError
 
@@ -17,8 +18,6 @@ if TYPE_CHECKING:
 
 # A thread or another event loop that has the turn to receive cannot wake this loop.
 _TURN_POLL_SECONDS = 0.001
-# A pipe that a time-out has failed says so within this. A close that times out itself takes 30 s.
-_AT_ONCE_SECONDS = 10
 _BEHIND_ANOTHER = "timed out behind another call that receives from this pipe"
 
 
@@ -92,12 +91,12 @@ class Pipe(_core.Pipe):
         """The counters as they are now."""
         return Stats(*self._stats())
 
-    def revoke(self, token: _Bytes, *, timeout: float | None = None) -> None:
+    def revoke(self, token: _Bytes, *, timeout: Timeout = None) -> None:
         """Take an exposure back. On return, the peer can neither read nor write it."""
         self._revoke(token, timeout)
         self._forget(token)
 
-    def close(self, *, timeout: float | None = None) -> None:
+    def close(self, *, timeout: Timeout = None) -> None:
         """Deliver what was sent, drop what is unread, and end; or abort after `timeout` (30 s).
 
         Raises the pipe's error if it has failed.
@@ -129,29 +128,32 @@ class Pipe(_core.Pipe):
     # The calls that take tensors order a GPU's work at once, while the caller's stream is current.
 
     def send_async(
-        self, tensors: _Tensors = (), metadata: _Bytes = b"", *, timeout: float | None = None
+        self, tensors: _Tensors = (), metadata: _Bytes = b"", *, timeout: Timeout = None
     ) -> Coroutine[Any, Any, None]:
         """As `send`. Cancelling it fails the pipe if the message has begun to leave."""
         _core.order_gpu_work(tensors)
         return self._run(self._start_send, tensors, metadata, timeout)
 
     def recv_async(
-        self, into: _Tensors | None = None, *, timeout: float | None = None
+        self, into: _Tensors | None = None, *, timeout: Timeout = None
     ) -> Coroutine[Any, Any, _core.Message]:
-        """As `recv`. If it is cancelled, the next call gets the message.
+        """As `recv`. If it is cancelled or times out, the next call gets the message.
 
-        With `into`, cancelling it during the transfer fails the pipe.
+        With `into`, stopping it during the transfer fails the pipe.
         """
         _core.order_gpu_work(into)
         return self._receive(into, timeout)
 
-    async def _receive(self, into: _Tensors | None, timeout: float | None) -> _core.Message:
+    async def _receive(self, into: _Tensors | None, timeout: Timeout) -> _core.Message:
         countdown = Countdown(timeout)
         async with self._turn(countdown) as inbox:
             await _await_next(inbox, countdown)
             if inbox.unclaimed_read() is None:
+                left = countdown.left()
                 try:
-                    await watch(inbox.start_read(into, countdown.left()))
+                    # A read into the caller's memory has the deadline itself. Another goes on.
+                    read = inbox.start_read(into, left)
+                    await watch(read, inbox.transfer_time(left) if into is None else None)
                 except BaseException:
                     inbox.leave_read()
                     raise
@@ -159,13 +161,13 @@ class Pipe(_core.Pipe):
                 await _await_unclaimed(inbox, countdown)
             return inbox.claim(into)
 
-    async def peek_async(self, *, timeout: float | None = None) -> _core.Descriptor:
+    async def peek_async(self, *, timeout: Timeout = None) -> _core.Descriptor:
         """As `peek`."""
         countdown = Countdown(timeout)
         async with self._turn(countdown) as inbox:
             return await _await_next(inbox, countdown)
 
-    async def discard_async(self, *, timeout: float | None = None) -> None:
+    async def discard_async(self, *, timeout: Timeout = None) -> None:
         """As `discard`."""
         countdown = Countdown(timeout)
         async with self._turn(countdown) as inbox:
@@ -179,7 +181,7 @@ class Pipe(_core.Pipe):
         into: _Tensors,
         *,
         offset: int | Sequence[int] = 0,
-        timeout: float | None = None,
+        timeout: Timeout = None,
     ) -> Coroutine[Any, Any, None]:
         """As `get`."""
         _core.order_gpu_work(into)
@@ -191,18 +193,18 @@ class Pipe(_core.Pipe):
         tensors: _Tensors,
         *,
         offset: int | Sequence[int] = 0,
-        timeout: float | None = None,
+        timeout: Timeout = None,
     ) -> Coroutine[Any, Any, None]:
         """As `put`."""
         _core.order_gpu_work(tensors)
         return self._run(self._start_put, token, tensors, offset, timeout)
 
-    async def revoke_async(self, token: _Bytes, *, timeout: float | None = None) -> None:
+    async def revoke_async(self, token: _Bytes, *, timeout: Timeout = None) -> None:
         """As `revoke`."""
         await self._run(self._start_revoke, token, timeout)
         self._forget(token)
 
-    async def close_async(self, *, timeout: float | None = None) -> None:
+    async def close_async(self, *, timeout: Timeout = None) -> None:
         """As `close`."""
         left = Countdown(timeout).left()
         try:
@@ -214,29 +216,27 @@ class Pipe(_core.Pipe):
         try:
             await complete(start(*arguments))
         except Error as error:
-            self._raised.add(type(error))
+            self._note_error(type(error))
             raise
 
     @contextlib.contextmanager
     def _hiding_known_errors(self) -> Iterator[None]:
-        known = set(self._raised)
-        at_once = Countdown(_AT_ONCE_SECONDS)
+        known = self._end_reported
         try:
             yield
-        except Error as error:
-            if at_once.left() == 0:
-                known.discard(TimedOutError)
-            if not (self._aborted or type(error) in known):
+        except Error:
+            if not (self._aborted or known):
                 raise
 
     @contextlib.asynccontextmanager
     async def _turn(self, countdown: Countdown) -> AsyncIterator[_core.Inbox]:
+        inbox = self._inbox
+        inbox.check_process()
         loop = asyncio.get_running_loop()
         queue = self._queue
         if queue is None or queue.loop is not loop:
             queue = self._queue = _Queue(loop)
         async with queue.front(countdown):
-            inbox = self._inbox
             while not inbox.try_take_turn():
                 if countdown.left() == 0:
                     raise TimedOutError(_BEHIND_ANOTHER)
@@ -244,7 +244,7 @@ class Pipe(_core.Pipe):
             try:
                 yield inbox
             except Error as error:
-                self._raised.add(type(error))
+                self._note_error(type(error))
                 raise
             finally:
                 inbox.end_turn()

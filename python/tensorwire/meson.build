@@ -1,6 +1,7 @@
 package_files = [
   '__init__.py',
   '__main__.py',
+  '_arguments.py',
   '_awaiting.py',
   '_context.py',
   '_core.pyi',
@@ -29,6 +30,8 @@ python_module = python.extension_module(
   '../src/module.cpp',
   '../src/operation.cpp',
   '../src/pipe_end.cpp',
+  '../src/pytorch.cpp',
+  include_directories: private_includes,
   dependencies: [tensorwire_dep, nanobind_dep],
   link_with: nanobind_lib,
   link_args: module_link_args,

@@ -72,7 +72,7 @@ def test_a_timeout_is_one_error_and_leaves_the_pipe_usable(pair: Pair, timeout: 
 def test_a_pipe_that_a_timeout_failed_does_not_keep_a_receiver_waiting(pair: Pair) -> None:
     with pytest.raises(TimeoutError):
         pair[0].send(bytes(LARGE), timeout=0.05)
-    with pytest.raises(TimeoutError):
+    with pytest.raises(tensorwire.PeerLostError, match="write timed out"):
         pair[0].recv()
 
 
