@@ -9,7 +9,8 @@
 
 namespace tensorwire::perf {
 
-/// Work done wholly in callbacks, which never overlap, so its state needs no lock.
+/// Work done wholly in callbacks, which never overlap, so its state needs no lock. A step must not
+/// throw, and so must not allocate: `run` would wait for ever.
 class CallbackChain {
  public:
   explicit CallbackChain(const Endpoint& endpoint) : endpoint_(endpoint) {}

@@ -12,6 +12,7 @@
 #include "failure.h"
 #include "output.h"
 #include "paths.h"
+#include "threads.h"
 
 namespace tensorwire::perf {
 namespace {
@@ -39,7 +40,7 @@ struct Outcome {
 
 // Until it is dropped, this stands ready to abort the pipe: a test's own calls have no deadline.
 std::jthread start_watchdog(const Pipe& pipe) {
-  return std::jthread([pipe](const std::stop_token& stop) {
+  return start_thread([pipe](const std::stop_token& stop) {
     std::mutex mutex;
     std::unique_lock lock(mutex);
     if (!std::condition_variable_any().wait_for(lock, stop, patience,
@@ -108,6 +109,10 @@ Outcome try_alone(std::string_view address, const Path& path) {
     options.channels += fmt::format(",{}", staged_channel);
   }
   Context context(options);
+  // A shortage on this host says nothing of the path.
+  if (context.status().code() == Code::resource_exhausted) {
+    require(context.status());
+  }
   const Pipe pipe = context.connect(address);
   if (const Status status = pipe.wait_connected({.deadline = patience}); !status) {
     return {path.active ? Verdict::failed : Verdict::unavailable, status.message()};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <new>
 #include <stdexcept>
 #include <utility>
 
@@ -18,6 +19,12 @@ class UsageError : public Failure {
  public:
   using Failure::Failure;
 };
+
+/// An exception's text for the user. It allocates nothing.
+inline const char* describe(const std::exception& error) noexcept {
+  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ? "this host is out of memory"
+                                                                : error.what();
+}
 
 inline void require(const Status& status) {
   if (!status.ok()) [[unlikely]] {

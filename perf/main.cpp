@@ -3,14 +3,16 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
-#include <charconv>
+#include <algorithm>
 #include <exception>
 #include <string>
 #include <vector>
 
+#include "arguments.h"
 #include "check.h"
 #include "failure.h"
 #include "info.h"
+#include "numbers.h"
 #include "output.h"
 #include "paths.h"
 #include "peer.h"
@@ -86,19 +88,6 @@ CLI::Option* add_choice(CLI::App& command, const std::string& option,
                    [=](const std::string& text) { store(parse_choice(option, text, choices)); });
 }
 
-template <typename Number>
-Number parse_number(std::string_view option, std::string_view text, Number least, Number most) {
-  Number number{};
-  const char* const end = text.data() + text.size();
-  const auto [rest, error] = std::from_chars(text.data(), end, number);
-  // Written so that NaN is out of range.
-  if (error != std::errc() || rest != end || !(number >= least && number <= most)) {
-    throw UsageError(fmt::format("{}: '{}' is not a {}number from {} to {}", option, escape(text),
-                                 std::is_integral_v<Number> ? "whole " : "", least, most));
-  }
-  return number;
-}
-
 class CommandLine {
  public:
   CommandLine() {
@@ -108,6 +97,7 @@ class CommandLine {
     app_.set_version_flag("--version", fmt::format("tensorwire {}", version()),
                           "Print the version and exit");
     app_.require_subcommand(0, 1);
+    app_.ignore_case();
     app_.footer(main_footer);
     add_perf();
     add_serve();
@@ -116,9 +106,12 @@ class CommandLine {
     add_peer();
   }
 
-  void run(int argc, const char* const* argv) {
+  void run(const std::vector<std::string>& typed) {
+    std::vector<std::string> words =
+        tidy_arguments(typed, [this](const std::string& name) { return operand_of(name); });
+    std::reverse(words.begin(), words.end());  // The parser takes them from the back.
     try {
-      app_.parse(argc, argv);  // Runs the subcommand too.
+      app_.parse(words);  // Runs the subcommand too.
     } catch (const CLI::Success& help_or_version) {
       app_.exit(help_or_version);
       return;
@@ -137,6 +130,24 @@ class CommandLine {
                          : fmt::format("see tensorwire {} --help", given.front()->get_name());
   }
 
+  [[nodiscard]] Operand operand_of(const std::string& name) const {
+    for (const CLI::App* command : app_.get_subcommands({})) {
+      const CLI::Option* option = command->get_option_no_throw(name);
+      if (option != nullptr && option->get_items_expected_max() != 0) {
+        return option->get_type_name() == "ADDRESS" ? Operand::address : Operand::text;
+      }
+    }
+    return Operand::none;
+  }
+
+  void set_sizes(const std::string& text) {
+    perf_.sizes = parse_sizes(text);
+    if (perf_.sizes.size() > 1 && has_grouped_digits(text)) {
+      print_error(fmt::format("--size: '{}' is taken as {} sizes; for one, leave out the commas",
+                              trim(text), perf_.sizes.size()));
+    }
+  }
+
   void add_perf() {
     CLI::App& command = *app_.add_subcommand("perf", "Measure latency and bandwidth");
     command.footer(perf_footer)->callback([this] { run_perf(perf_); });
@@ -146,19 +157,18 @@ class CommandLine {
     add_value(command, "--wait", "S",
               fmt::format("How long to try that address (default: {})", perf_.wait_seconds),
               [this](const std::string& text) {
-                perf_.wait_seconds = parse_number("--wait", text, 0.001, max_seconds);
+                perf_.wait_seconds = parse_seconds("--wait", text, 0.001, max_seconds);
               })
         ->needs("--connect");
     add_choice(command, "--test", test_names, "By default, latency and bandwidth",
                [this](std::size_t choice) { perf_.tests = {static_cast<Test>(choice)}; });
     add_value(command, "--size", "8,4K,1MiB",
               "Bytes in each tensor. K and KiB are 1024, KB is 1000.\nBy default, 8 B to 64 MiB",
-              [this](const std::string& text) { perf_.sizes = parse_sizes(text); });
+              [this](const std::string& text) { set_sizes(text); });
     add_value(command, "--tensors", "N",
               "Tensors in each message, or scattered pieces in each\nget or put (default: 1)",
               [this](const std::string& text) {
-                perf_.tensors =
-                    parse_number<std::size_t>("--tensors", text, 1, limits::max_tensors);
+                perf_.tensors = parse_count("--tensors", text, 1, limits::max_tensors);
               });
     add_choice(command, "--transport", transports_,
                "Use no other transport. Any but shm rules out the\n"
@@ -179,9 +189,10 @@ class CommandLine {
                "Who drives the loop: the library's thread (default),\nor the caller",
                [this](std::size_t choice) { perf_.mode = static_cast<Mode>(choice); });
     add_value(command, "--seconds", "S",
-              fmt::format("Time for each size of each test (default: {})", perf_.seconds),
+              fmt::format("Time for each size of each test, such as 2 or 500ms\n(default: {})",
+                          perf_.seconds),
               [this](const std::string& text) {
-                perf_.seconds = parse_number("--seconds", text, 0.001, max_seconds);
+                perf_.seconds = parse_seconds("--seconds", text, 0.001, max_seconds);
               });
     command.add_flag("--pin", perf_.pin, "Give each end a core of its own");
     command.add_flag("--cold", perf_.cold, "Rotate through more memory than the caches hold");
@@ -209,8 +220,7 @@ class CommandLine {
     add_value(command, "--max-clients", "N",
               fmt::format("Clients at once (default: {})", serve_.max_clients),
               [this](const std::string& text) {
-                serve_.max_clients =
-                    parse_number<std::size_t>("--max-clients", text, 1, max_threads);
+                serve_.max_clients = parse_count("--max-clients", text, 1, max_threads);
               });
   }
 
@@ -255,13 +265,13 @@ class CommandLine {
 int main(int argc, char** argv) {
   namespace perf = tensorwire::perf;
   try {
-    perf::CommandLine().run(argc, argv);
+    perf::CommandLine().run({argv + std::min(argc, 1), argv + argc});
     return 0;
   } catch (const perf::UsageError& error) {
     perf::print_error(error.what());
     return perf::exit_usage;
   } catch (const std::exception& error) {
-    perf::print_error(error.what());
+    perf::print_error(perf::describe(error));
     return perf::exit_failure;
   }
 }

@@ -22,6 +22,7 @@ command_lib = static_library(
   'tensorwire-command',
   files(
     'affinity.cpp',
+    'arguments.cpp',
     'bandwidth.cpp',
     'check.cpp',
     'client.cpp',
@@ -31,6 +32,7 @@ command_lib = static_library(
     'host.cpp',
     'info.cpp',
     'latency.cpp',
+    'numbers.cpp',
     'one_sided.cpp',
     'output.cpp',
     'paths.cpp',

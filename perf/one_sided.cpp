@@ -21,7 +21,10 @@ class Caller {
         gets_(payload.workload().test == Test::get),
         far_(decode_ring(require(receive_text(endpoint.pipe, {})))),
         token_(require(ExposureToken::parse(require(receive_text(endpoint.pipe, {}))))),
-        far_slot_(payload.number() % far_.slots) {}
+        far_slot_(payload.number() % far_.slots) {
+    get_pieces_.reserve(gets_ ? payload.workload().tensors : 0);
+    put_pieces_.reserve(gets_ ? 0 : payload.workload().tensors);
+  }
 
   // Keeps the window full. Calls may end in any order, which matters only to a check.
   Timing stream(Clock::duration duration) && {
@@ -72,6 +75,7 @@ class Caller {
     send_text(endpoint_.pipe, encode_round(calls));
     decode_acceptance(require(receive_text(endpoint_.pipe, {})));
     std::vector<const void*> slots;
+    slots.reserve(calls);
     CallbackChain chain(endpoint_);
     chain.run([&] {
       while (slots.size() < calls) {
@@ -84,13 +88,14 @@ class Caller {
   }
 
   void put_round(std::size_t calls) {
+    const std::string round = encode_round(calls);
     CallbackChain chain(endpoint_);
     chain.run([&] {
       for (std::size_t i = 0; i < calls; ++i) {
         put(chain.then([] {}));
       }
       // Written at once, so the check also shows that a message arrives after the puts before it.
-      endpoint_.pipe.write({.metadata = encode_round(calls)}, chain.then([] {}));
+      endpoint_.pipe.write({.metadata = round}, chain.then([] {}));
     });
     decode_acceptance(require(receive_text(endpoint_.pipe, {})));
   }

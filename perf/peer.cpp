@@ -18,6 +18,7 @@
 #include "output.h"
 #include "serve.h"
 #include "session.h"
+#include "threads.h"
 #include "workload.h"
 
 namespace tensorwire::perf {
@@ -133,7 +134,7 @@ class PeerProcess final : public Peer {
 class PeerThread final : public Peer {
  public:
   explicit PeerThread(Mode mode)
-      : thread_([this, mode](std::stop_token stop) { run(mode, std::move(stop)); }) {}
+      : thread_(start_thread([this, mode](std::stop_token stop) { run(mode, std::move(stop)); })) {}
 
   std::string wait_for_address() override { return address_future_.get(); }
 

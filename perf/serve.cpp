@@ -12,6 +12,7 @@
 #include "output.h"
 #include "protocol.h"
 #include "session.h"
+#include "threads.h"
 
 namespace tensorwire::perf {
 namespace {
@@ -68,14 +69,14 @@ class Server {
     }
     Worker& worker = workers_.emplace_back();
     try {
-      worker.thread = std::jthread([this, &worker, owned = pipe]() mutable {
+      worker.thread = start_thread([this, &worker, owned = pipe]() mutable {
         // The pipe is let go first, since whoever joins this thread holds up the loop.
         serve(std::move(owned));
         worker.finished = true;
       });
-    } catch (const std::system_error& error) {
+    } catch (const std::exception& error) {
       workers_.pop_back();
-      turn_away(pipe, fmt::format("the server cannot start a thread: {}", error.what()));
+      turn_away(pipe, fmt::format("at the server: {}", describe(error)));
     }
   }
 
@@ -94,14 +95,18 @@ class Server {
       run_session(endpoint, resources_);
     } catch (const std::exception& error) {
       if (!stopping_) {
-        report(endpoint.pipe, error.what());
+        report(endpoint.pipe, describe(error));
       }
       endpoint.pipe.abort();
     }
   }
 
-  static void report(const Pipe& pipe, std::string_view problem) {
-    print_error(fmt::format("client {}: {}", pipe.peer_address(), problem));
+  static void report(const Pipe& pipe, std::string_view problem) noexcept {
+    try {
+      print_error(fmt::format("client {}: {}", pipe.peer_address(), problem));
+    } catch (const std::bad_alloc&) {
+      print_error(problem);
+    }
   }
 
   std::size_t max_clients_;

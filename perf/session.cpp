@@ -33,6 +33,9 @@ class Session {
     } catch (const Failure& refusal) {
       send_text(endpoint_.pipe, encode_refusal(refusal.what()));
       return;
+    } catch (const std::bad_alloc&) {
+      send_text(endpoint_.pipe, encode_refusal("it is out of memory"));
+      return;
     }
     send_text(endpoint_.pipe, encode_acceptance());
     if (payload->workload().test == Test::latency) {
@@ -141,6 +144,8 @@ void run_session(const Endpoint& endpoint, Resources& resources) {
   for (;;) {
     const Result<std::string> text = receive_text(endpoint.pipe, idle_timeout);
     if (text.status().code() == Code::closed) {
+      // The client's own close may wait for this end, whose context may be about to go.
+      static_cast<void>(endpoint.pipe.close());
       return;
     }
     require(text.status());

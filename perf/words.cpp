@@ -6,8 +6,6 @@
 #include <array>
 #include <cctype>
 #include <charconv>
-#include <cmath>
-#include <optional>
 
 #include "failure.h"
 
@@ -15,6 +13,8 @@ namespace tensorwire::perf {
 namespace {
 
 constexpr std::array<std::string_view, 5> binary_units = {"B", "KiB", "MiB", "GiB", "TiB"};
+
+}  // namespace
 
 std::string normalise(std::string_view text) {
   std::string result;
@@ -27,66 +27,22 @@ std::string normalise(std::string_view text) {
   return result;
 }
 
-std::optional<double> bytes_per(std::string_view unit) {
-  if (unit.empty() || unit == "b") {
-    return 1;
-  }
-  const std::size_t prefix = std::string_view("kmgt").find(unit.front());
-  const std::string_view rest = unit.substr(1);
-  if (prefix == std::string_view::npos ||
-      !(rest.empty() || rest == "i" || rest == "ib" || rest == "b")) {
-    return std::nullopt;
-  }
-  return std::pow(rest == "b" ? 1000.0 : 1024.0, static_cast<double>(prefix + 1));
-}
-
-}  // namespace
-
-std::size_t parse_size(std::string_view option, std::string_view text) {
-  const auto bad = [option, text](std::string_view why) {
-    return UsageError(fmt::format("{}: '{}' {}", option, escape(text), why));
-  };
-  // The number is read before spaces are dropped, so that "8 64" is an error and not 864.
-  text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
-  const char* const end = text.data() + text.size();
-  double number = 0;
-  const auto [unit, error] = std::from_chars(text.data(), end, number, std::chars_format::fixed);
-  const std::optional<double> scale = bytes_per(normalise({unit, end}));
-  if (error != std::errc() || !std::isfinite(number) || std::signbit(number) || !scale) {
-    throw bad(
-        "is not a size; give a number with an optional unit "
-        "(B, K, M, G, KiB, MiB, GiB, KB, MB, GB), such as 4K, and commas between those of a list");
-  }
-  const double bytes = number * *scale;
-  if (bytes > static_cast<double>(max_size)) {
-    throw bad(fmt::format("is more than the largest size, {}", format_size(max_size)));
-  }
-  // Forgives the rounding of a decimal fraction, as in "1.1KB".
-  constexpr double tolerance = 1e-3;
-  if (std::abs(bytes - std::round(bytes)) > tolerance) {
-    throw bad("is not a whole number of bytes");
-  }
-  return static_cast<std::size_t>(std::round(bytes));
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view spaces = " \t\n\v\f\r";
+  text.remove_prefix(std::min(text.find_first_not_of(spaces), text.size()));
+  return text.substr(0, text.find_last_not_of(spaces) + 1);
 }
 
 std::size_t parse_choice(std::string_view option, std::string_view text,
                          std::span<const std::string_view> choices) {
   const auto found = std::find(choices.begin(), choices.end(), normalise(text));
   if (found == choices.end()) {
-    throw UsageError(fmt::format("{}: unknown value '{}'; choose one of {}", option, escape(text),
-                                 fmt::join(choices, ", ")));
+    const bool several = text.find(',') != std::string_view::npos;
+    throw UsageError(fmt::format("{}: {} '{}'; choose one of {}", option,
+                                 several ? "takes one value, not the list" : "unknown value",
+                                 escape(text), fmt::join(choices, ", ")));
   }
   return static_cast<std::size_t>(found - choices.begin());
-}
-
-std::vector<std::size_t> parse_sizes(std::string_view text) {
-  std::vector<std::size_t> sizes;
-  for (std::size_t start = 0; start <= text.size();) {
-    const std::size_t comma = std::min(text.find(',', start), text.size());
-    sizes.push_back(parse_size("--size", text.substr(start, comma - start)));
-    start = comma + 1;
-  }
-  return sizes;
 }
 
 Memory parse_memory(std::string_view option, std::string_view text) {

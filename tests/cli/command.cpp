@@ -17,10 +17,13 @@ namespace {
 // Longer than any command here is silent, even under a sanitizer on a busy machine.
 constexpr std::chrono::seconds longest_silence{60};
 
-Words command_line(Words arguments) {
+Words command_line(Words arguments, const std::string& limits) {
   // For tests that have been moved since they were built.
   const char* moved = std::getenv("TENSORWIRE_TEST_COMMAND");
   arguments.insert(arguments.begin(), moved == nullptr ? TENSORWIRE_COMMAND : moved);
+  if (!limits.empty()) {
+    arguments.insert(arguments.begin(), {"/bin/sh", "-c", limits + R"( && exec "$@")", "sh"});
+  }
   return arguments;
 }
 
@@ -52,9 +55,9 @@ std::vector<nlohmann::json> Finished::rows() const {
   return rows;
 }
 
-Command::Command(Words arguments, Words settings)
-    : child_(command_line(std::move(arguments)), environment_with(std::move(settings)), out_,
-             err_) {}
+Command::Command(Words arguments, Words settings, const std::string& limits)
+    : child_(command_line(std::move(arguments), limits), environment_with(std::move(settings)),
+             out_, err_) {}
 
 std::string Command::read_line() {
   while (out_.text.find('\n') == std::string::npos) {

@@ -29,7 +29,8 @@ struct Finished {
 /// `TENSORWIRE_` variable but those in `settings`. Waiting too long for it throws.
 class Command {
  public:
-  explicit Command(Words arguments, Words settings = {});
+  /// `limits` is a shell command to run first, such as "ulimit -n 8".
+  explicit Command(Words arguments, Words settings = {}, const std::string& limits = "");
 
   [[nodiscard]] pid_t pid() const { return child_.pid(); }
 

@@ -9,6 +9,7 @@ cli_tests = executable(
   'parts_test.cpp',
   'perf_test.cpp',
   'serve_test.cpp',
+  'shortage_test.cpp',
   cpp_args: '-DTENSORWIRE_COMMAND="@0@"'.format(tensorwire_command.full_path()),
   dependencies: [command_dep, test_support_dep],
   override_options: test_options,

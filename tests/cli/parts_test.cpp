@@ -5,8 +5,10 @@
 
 #include <vector>
 
+#include "arguments.h"
 #include "failure.h"
 #include "histogram.h"
+#include "numbers.h"
 #include "pattern.h"
 #include "payload.h"
 #include "protocol.h"
@@ -27,9 +29,54 @@ TEST(Sizes, TakeUnitsInAnyCaseAndWithSpaces) {
 }
 
 TEST(Sizes, ThatAreMalformedOrTooLargeAreUsageErrors) {
-  for (const char* text : {"", "8,", ",8", "K", "-1", "8 64", "4Q", "4KiBs", "0.5", "1e3", "nan",
+  for (const char* text : {"", "8,", ",8", "K", "-1", "8 64", "4Q", "4KiBs", "0.5", "1e", "nan",
                            "inf", "0x10", "2T", "99999999999999999999999"}) {
     EXPECT_THROW(parse_sizes(text), UsageError) << text;
+  }
+}
+
+TEST(Sizes, TakeGroupedDigitsAndExponents) {
+  for (const char* text : {"1,000,000", " 1,000,000\n", "1_000_000", "1e6", "1E+6", "+1mb",
+                           "1_000 kB", "1000000 bytes"}) {
+    EXPECT_THAT(parse_sizes(text), ElementsAre(1'000'000)) << text;
+  }
+  EXPECT_THAT(parse_sizes("1,048,576"), ElementsAre(1 << 20));
+  EXPECT_EQ(parse_size("--max-memory", "65,536"), 65536U);
+}
+
+TEST(Sizes, AreAListWhereverTheyCouldBeOne) {
+  EXPECT_THAT(parse_sizes("64,512"), ElementsAre(64, 512));
+  EXPECT_THAT(parse_sizes("1,5M"), ElementsAre(1, 5 << 20));
+  EXPECT_THAT(parse_sizes("8,0,0.5K"), ElementsAre(8, 0, 512));
+  EXPECT_THAT(parse_sizes("008,064"), ElementsAre(8, 64));
+}
+
+TEST(Counts, TakeGroupedDigitsAndExponents) {
+  for (const char* text : {"10000", " 10000 ", "10,000", "10_000", "1e4", "0.1e5"}) {
+    EXPECT_EQ(parse_count("--tensors", text, 1, 10000), 10000U) << text;
+  }
+  for (const char* text :
+       {"", "0", "10001", "1.000", "1,5", "1k", "1 000", "_1", "1__0", "15e-1"}) {
+    EXPECT_THROW(parse_count("--tensors", text, 1, 10000), UsageError) << text;
+  }
+}
+
+TEST(Times, TakeUnits) {
+  for (const char* text : {"90", "9e1", " 90 S ", "90secs", "90_000ms", "1.5m", "1.5 minutes"}) {
+    EXPECT_DOUBLE_EQ(parse_seconds("--wait", text, 0.001, 90), 90) << text;
+  }
+  EXPECT_DOUBLE_EQ(parse_seconds("--wait", "1ms", 0.001, 90), 0.001);
+  for (const char* text : {"", "s", "1h", "1us", "1,500", "1m30s", "-1", "inf"}) {
+    EXPECT_THROW(parse_seconds("--wait", text, 0.001, 90), UsageError) << text;
+  }
+}
+
+TEST(Arguments, LeaveAnAddressAsItWasTyped) {
+  const auto operand_of = [](const std::string&) { return Operand::address; };
+  for (const std::string address : {" tcp://Host_A:1 ", "*:1", ":1", "a:1, b:2", "unix:/A b=c"}) {
+    const std::vector<std::string> words = {address, "--connect", address, "--connect=" + address};
+    EXPECT_THAT(tidy_arguments(words, operand_of),
+                ElementsAre(address, "--connect", address, "--connect", address));
   }
 }
 

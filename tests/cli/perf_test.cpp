@@ -10,9 +10,9 @@
 #include "affinity.h"
 #include "command.h"
 #include "host.h"
+#include "numbers.h"
 #include "paths.h"
 #include "tensorwire/tensorwire.h"
-#include "words.h"
 
 namespace tensorwire::perf {
 namespace {
@@ -223,6 +223,15 @@ TEST(Usage, MistakesExitWith2AndNameTheCause) {
       {{"perf", "--memory", "disk"}, "heap, region"},
       {{"perf", "--mode", "fast"}, "thread, poll"},
       {{"perf", "--size", "8,4Q"}, "'4Q'"},
+      {{"perf", "--size", "8,1,000"}, "--size: '8,1,000' is ambiguous"},
+      {{"perf", "--size", "1,024K"}, "--size: '1,024K' is ambiguous"},
+      {{"perf", "--size", "8,"}, "--size: '8,' has a comma with no size"},
+      {{"perf", "--size", "8", "64"}, "--size: '8 64' is not a size"},
+      {{"perf", "--size=", "--json"}, "--size needs a value"},
+      {{"perf", "--connect", "--json"}, "--connect needs a value"},
+      {{"perf", "--seconds", "1,5"}, "--seconds: '1,5' has a comma that is ambiguous"},
+      {{"perf", "--seconds", "2 weeks"}, "--seconds: '2 weeks' is not a time"},
+      {{"perf", "--transport", "shm,", "tcp"}, "--transport: takes one value"},
       {{"perf", "--tensors", "0"}, "--tensors"},
       {{"perf", "--tensors", "-1"}, "--tensors"},
       {{"perf", "--seconds", "nan"}, "--seconds"},
@@ -247,6 +256,31 @@ TEST(Usage, MistakesExitWith2AndNameTheCause) {
     EXPECT_EQ(finished.out, "");
     EXPECT_THAT(finished.err, HasSubstr(cause));
   }
+}
+
+TEST(Usage, ArgumentsWorkAsPeopleTypeThem) {
+  const Finished finished = run({"Perf", "--JSON", "--size", "1_000,", "4", "kib", "--seconds=1ms",
+                                 "--tensors", "=", "1,000", "--peer_memory=", "Heap"});
+  EXPECT_EQ(finished.err, "");
+  const std::vector<json> rows = finished.rows();
+  ASSERT_EQ(rows.size(), 4U);
+  EXPECT_EQ(rows[0].at("size"), 1000);
+  EXPECT_EQ(rows[1].at("size"), 4096);
+  EXPECT_EQ(rows[1].at("tensors"), 1000);
+}
+
+TEST(Usage, AListOfSizesThatLooksLikeOneNumberIsPointedOut) {
+  EXPECT_EQ(perf_rows({"--size", "1,000"}).at(0).at("size"), 1000);
+  const Finished finished = run({"perf", "--json", "--size", "65,536", "--seconds", "0.001"});
+  EXPECT_EQ(finished.rows().at(1).at("size"), 536);
+  EXPECT_THAT(finished.err, HasSubstr("--size: '65,536' is taken as 2 sizes"));
+}
+
+TEST(Usage, AListOfAddressesMayBeSplitAfterItsCommas) {
+  const RunningServer server;
+  const Words list = {server.address + ",", server.address};
+  EXPECT_EQ(perf_rows({"--size", "8", "--connect", list[0], list[1]}).size(), 2U);
+  EXPECT_EQ(run({"check", list[0], list[1]}, {"TENSORWIRE_CHANNELS=stream"}).status, 0);
 }
 
 TEST(Usage, ABadEnvironmentVariableIsNamed) {
