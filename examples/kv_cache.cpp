@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <iostream>
+#include <new>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -144,8 +145,16 @@ int prefill(const char* address) {
 int main(int argc, char** argv) {
   const std::string_view role = argc == 3 ? argv[1] : "";
   if (role != "decode" && role != "prefill") {
+    if (argc == 3) {
+      std::cerr << "kv_cache: unknown role '" << tw::escape(role) << "'\n";
+    }
     std::cerr << "usage: kv_cache decode|prefill ADDRESS\n";
     return 2;
   }
-  return role == "decode" ? decode(argv[2]) : prefill(argv[2]);
+  try {
+    return role == "decode" ? decode(argv[2]) : prefill(argv[2]);
+  } catch (const std::bad_alloc&) {
+    std::cerr << "kv_cache: out of memory\n";
+    return 1;
+  }
 }

@@ -129,6 +129,8 @@ def main() -> None:
             act(context, arguments.address, arguments.file)
     except (tensorwire.Error, OSError, ValueError) as error:
         sys.exit(f"send_checkpoint: {printable(str(error))}")
+    except MemoryError:
+        sys.exit("send_checkpoint: out of memory")
 
 
 if __name__ == "__main__":

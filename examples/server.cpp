@@ -1,5 +1,6 @@
 // Receives one tensor of floats, and prints it.
 #include <cstdlib>
+#include <exception>
 #include <iostream>
 #include <vector>
 
@@ -12,7 +13,7 @@ static void check(const tensorwire::Status& status) {
   }
 }
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   tensorwire::Context context({.name = "server"});
   auto listener = context.listen(argc > 1 ? argv[1] : "127.0.0.1:7400");
   check(listener.status());
@@ -34,4 +35,7 @@ int main(int argc, char** argv) {
   }
   std::cout << '\n';
   check(pipe->close());
+} catch (const std::exception& error) {
+  std::cerr << "no memory for the tensor: " << error.what() << '\n';
+  return 1;
 }

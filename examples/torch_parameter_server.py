@@ -7,6 +7,7 @@ With three trainers, the loss on held-out points falls from about 1.1 to under 0
 """
 
 import os
+import sys
 import threading
 
 import tensorwire_torch
@@ -74,6 +75,8 @@ def train(name: str) -> None:
 
 def main() -> None:
     global server
+    if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+        sys.exit("RANK and WORLD_SIZE are not set: start this program with torchrun")
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     name = f"trainer{rank}" if rank else "server"
     torch.manual_seed(rank)

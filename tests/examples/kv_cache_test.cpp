@@ -19,7 +19,8 @@ TEST(KvCacheExample, ALatePutCannotSpoilPagesThatWereReused) {
 }
 
 TEST(KvCacheExample, AnUnknownRoleGetsTheUsage) {
-  EXPECT_TRUE(Program({example("kv_cache"), "train", "127.0.0.1:0"}).exits_with(2, {"usage"}));
+  EXPECT_TRUE(
+      Program({example("kv_cache"), "train", "127.0.0.1:0"}).exits_with(2, {"'train'", "usage"}));
 }
 
 }  // namespace

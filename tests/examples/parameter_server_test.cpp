@@ -383,5 +383,14 @@ TEST_F(ParameterServer, ABadCommandLineGetsTheUsage) {
   }
 }
 
+TEST_F(ParameterServer, ABadArgumentIsNamedWithItsCause) {
+  EXPECT_TRUE(Program({program(), "demo", "--steps", "1,000"})
+                  .exits_with(2, {"'--steps' takes a number", "digits alone, not '1,000'"}));
+  EXPECT_TRUE(Program({program(), "worker", "--steps", "1"})
+                  .exits_with(2, {"'worker' must be followed by an ADDRESS"}));
+  EXPECT_TRUE(Program({program(), "Demo"}).exits_with(2, {"'Demo' is not demo"}));
+  EXPECT_TRUE(Program({program(), "demo", "--workers=1", "--steps=2"}).exits_with(0, {"step 2:"}));
+}
+
 }  // namespace
 }  // namespace parameter_server

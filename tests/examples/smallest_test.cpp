@@ -1,8 +1,10 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <memory>
 
 #include "program.h"
+#include "support/sanitizers.h"
 #include "tensorwire/tensorwire.h"
 
 namespace tensorwire::test {
@@ -22,6 +24,22 @@ TEST(SmallestExample, TheServerNamesAnAddressInUse) {
   Program first({example("server"), "127.0.0.1:0"});
   const std::string address = first.address();
   EXPECT_TRUE(Program({example("server"), address}).exits_with(1, {address}));
+}
+
+TEST(SmallestExample, TheServerSaysWhenItHasNoMemoryForATensor) {
+  if (TENSORWIRE_TEST_SANITIZED) {
+    GTEST_SKIP() << "a sanitizer needs unlimited address space";
+  }
+  Program server(
+      {"/bin/sh", "-c", R"(ulimit -v 524288 && exec "$0" 127.0.0.1:0)", example("server")});
+  constexpr std::size_t length = std::size_t{1} << 30;
+  // Never touched, so it takes no memory here.
+  const auto bytes = std::make_unique_for_overwrite<char[]>(length);
+  const Tensor tensor{.data = bytes.get(), .length = length};
+  Context context;
+  const Pipe pipe = context.connect(server.address());
+  pipe.write({.tensors = {&tensor, 1}}, nullptr);
+  EXPECT_TRUE(server.exits_with(1, {"no memory for the tensor"}));
 }
 
 TEST(SmallestExample, TheServerRefusesATensorThatIsNotWholeFloats) {
