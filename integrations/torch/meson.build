@@ -10,7 +10,9 @@ torch_python.extension_module(
   'src/link.cpp',
   'src/module.cpp',
   'src/parcel.cpp',
+  'src/sendable.cpp',
   'src/tensor_codec.cpp',
+  'src/thread_state.cpp',
   'src/workers.cpp',
   cpp_args: torch_flags[0].split('\n'),
   dependencies: [

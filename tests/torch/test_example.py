@@ -1,15 +1,16 @@
 """The parameter server, under torchrun."""
 
+import os
 import re
+import runpy
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from namespaces import Network
+from workers import TORCHRUN, on_workers
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/torch_parameter_server.py"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 PATIENCE = 200
 
 
@@ -18,6 +19,13 @@ def check(output, transports):
     before, after = map(float, re.search(r"loss from (\S+) to (\S+)", output).groups())
     assert before > 1
     assert after < 0.2
+
+
+@on_workers(1)
+def test_it_asks_for_torchrun(worker):
+    os.environ.pop("RANK", None)
+    with pytest.raises(SystemExit, match="start this program with torchrun"):
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
 
 
 def test_it_trains_on_one_host():

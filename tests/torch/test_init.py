@@ -12,7 +12,7 @@ from tensorwire_torch import metrics
 from tensorwire_torch._devices import Seat, devices_of, faults, reply_map
 from torch import distributed
 from torch.distributed import rpc
-from workers import echo, on_workers, python
+from workers import echo, listening, on_workers, python
 
 STOCK_AFTER_IMPORT = """
 import sys, torch
@@ -80,14 +80,6 @@ def test_init_waits_without_a_timeout_and_leaves_the_store_as_it_was(worker):
     rpc.shutdown(graceful=False)
 
 
-def listening():
-    """The IPv4 and IPv6 addresses on which this process listens, in the kernel's notation."""
-    own = {path.resolve().name for path in Path("/proc/self/fd").iterdir()}
-    tables = (Path("/proc/net", name) for name in ("tcp", "tcp6"))
-    rows = (row.split() for one in tables if one.exists() for row in one.read_text().splitlines())
-    return [row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
-
-
 @on_workers(2)
 def test_workers_of_one_host_listen_on_loopback_alone(worker):
     worker.init()
@@ -140,6 +132,31 @@ def test_what_the_backend_lacks_is_named(worker):
     worker.folder /= "again"
     worker.folder.mkdir()
     refused(worker, ValueError, "no dynamic groups")
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("num_worker_threads", "8"),
+        ("num_worker_threads", 8.0),
+        ("rpc_timeout", "60s"),
+        ("rpc_timeout", timedelta(minutes=1)),
+        ("rpc_timeout", float("inf")),
+        ("rpc_timeout", -1),
+        ("init_method", Path("store")),
+        ("devices", "cuda:0"),
+        ("device_maps", {0: 1}),
+        ("device_maps", {"worker1": {"gpu0": 1}}),
+    ],
+)
+def test_an_option_in_the_wrong_form_is_named(option, value):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=f"^`{option}` must be"):
+        tensorwire_torch.BackendOptions(**{option: value})
+
+
+@on_workers(1)
+def test_a_port_alone_is_no_address(worker):
+    refused(worker, TypeError, "`listen` must be", listen=7400)
 
 
 def seats(maps, own_devices=(), other_devices=()):

@@ -21,6 +21,7 @@ from torch import distributed
 from torch.distributed import rpc
 
 PATIENCE = 60
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 # Importing PyTorch takes seconds, so each process is forked from one that has done so.
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["preload"])
@@ -106,6 +107,14 @@ def python(*arguments, **settings):
     return subprocess.run(
         command, env=os.environ | settings, capture_output=True, text=True, timeout=PATIENCE
     )
+
+
+def listening():
+    """The IPv4 and IPv6 addresses on which this process listens, in the kernel's notation."""
+    own = {path.resolve().name for path in Path("/proc/self/fd").iterdir()}
+    tables = (Path("/proc/net", name) for name in ("tcp", "tcp6"))
+    rows = (row.split() for one in tables if one.exists() for row in one.read_text().splitlines())
+    return [row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
 
 
 def echo(value):

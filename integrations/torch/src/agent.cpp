@@ -1,12 +1,14 @@
 #include "agent.h"
 
-#include <ATen/ThreadLocalState.h>
+#include <pthread.h>
 #include <torch/csrc/distributed/rpc/request_callback_impl.h>
 
 #include <algorithm>
 #include <cmath>
 #include <latch>
 #include <map>
+
+#include "thread_state.h"
 
 namespace tensorwire_torch {
 namespace {
@@ -25,14 +27,27 @@ std::chrono::milliseconds to_timeout(float seconds) {
   return std::chrono::milliseconds(std::llround(std::max(1000.0 * seconds, 1.0)));
 }
 
+/// How many forks lie between the first agent's process and this one. Every call asks, so this
+/// takes the place of a system call for the process's id.
+unsigned forks() {
+  static unsigned count = 0;
+  static const int error = ::pthread_atfork(nullptr, nullptr, [] { ++count; });
+  TORCH_CHECK(error == 0, "cannot watch for forks: out of memory");
+  return count;
+}
+
+/// The last two wrap another request.
+bool may_run_python(rpc::MessageType type) {
+  return type == rpc::PYTHON_CALL || type == rpc::PYTHON_REMOTE_CALL ||
+         type == rpc::FORWARD_AUTOGRAD_REQ || type == rpc::RUN_WITH_PROFILING_REQ;
+}
+
 Callee::Handler make_handler(std::shared_ptr<Ballot> ballot) {
   return [ballot = std::move(ballot), pytorch = std::make_shared<rpc::RequestCallbackImpl>()](
              rpc::Message& request, std::vector<c10::Stream> streams, Callee::Answer answer) {
     if (!control::includes(request.type())) {
-      // PyTorch leaves a profiled request's hooks on the thread, where they spoil later profiles.
-      std::optional<at::ThreadLocalStateGuard> restore;
-      if (request.type() == rpc::RUN_WITH_PROFILING_REQ) {
-        restore.emplace(at::ThreadLocalState());
+      if (may_run_python(request.type())) {
+        clear_default_device();
       }
       answer((*pytorch)(request, std::move(streams)));
       return;
@@ -78,7 +93,8 @@ Agent::Agent(const Port& port, Group group, std::size_t threads, float timeout)
       workers_(std::make_shared<Workers>(context_, threads)),
       caller_(std::make_shared<Caller>(context_, group_, workers_)),
       ballot_(std::make_shared<Ballot>(group_, caller_)),
-      callee_(std::make_shared<Callee>(port.listener, group_, workers_, make_handler(ballot_))) {
+      callee_(std::make_shared<Callee>(port.listener, group_, workers_, make_handler(ballot_))),
+      forks_at_start_(forks()) {
   for (const Member& one : group_->members) {
     ranks_.emplace(one.info.name_, one.info.id_);
   }
@@ -92,6 +108,7 @@ Agent::~Agent() {
 
 FuturePtr Agent::send(const rpc::WorkerInfo& to, MessagePtr message, float timeout,
                       const rpc::DeviceMap& map) {
+  check_not_inherited();
   TORCH_CHECK(message->isRequest(), "an RPC agent's send takes only requests");
   const Member& callee = member(to.id_);
   // A backward pass brings its own map: the inverse of the forward one.
@@ -110,6 +127,13 @@ const Member& Agent::member(std::int64_t rank) const {
               " could not find destination id ", rank, " among ", group_->members.size(),
               " workers");
   return group_->members[static_cast<std::size_t>(rank)];
+}
+
+bool Agent::inherited() const { return forks() != forks_at_start_; }
+
+void Agent::check_not_inherited() const {
+  TORCH_CHECK(!inherited(), "a forked child cannot use the RPC agent that it inherited from ",
+              workerInfo_.name_, ": make the call in the parent");
 }
 
 const rpc::WorkerInfo& Agent::getWorkerInfo(const std::string& name) const {
@@ -135,6 +159,7 @@ rpc::DeviceMap Agent::getDeviceMap(const rpc::WorkerInfo& to) const {
 }
 
 std::unordered_map<std::string, std::string> Agent::getMetrics() {
+  check_not_inherited();
   std::map<std::string, std::uint64_t> counts{
       {"agent.thread_pool_size", workers_->share()},
       {"agent.num_idle_threads", workers_->share() - workers_->running(Workers::request)},
@@ -185,6 +210,7 @@ void Agent::startImpl() {
 }
 
 void Agent::join(bool /*shutdown*/, float timeout) {
+  check_not_inherited();
   const std::chrono::milliseconds limit = to_timeout(timeout);
   ballot_->hold(limit == 0ms ? never : Clock::now() + limit);
 }
@@ -198,7 +224,9 @@ void Agent::shutdownImpl() {
   for (std::shared_ptr<Link>& link : caller_->close()) {
     links.push_back(std::move(link));
   }
-  close_links(links);
+  if (!workers_->standing_in()) {
+    close_links(links);
+  }
   workers_->stop_polling();
   context_->close();
   workers_->finish(leaving_ ? Clock::now() + farewell : never);

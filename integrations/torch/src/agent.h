@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <atomic>
 #include <memory>
 #include <string>
@@ -49,11 +47,12 @@ class Agent final : public rpc::RpcAgent {
   /// As `shutdown`, but it does not wait long for the handlers that are running.
   void leave();
   /// Whether this is a forked child, which has none of the agent's threads.
-  [[nodiscard]] bool inherited() const noexcept { return ::getpid() != maker_; }
+  [[nodiscard]] bool inherited() const;
 
  private:
   void addGilWaitTime(std::chrono::microseconds wait) override;
   const Member& member(std::int64_t rank) const;
+  void check_not_inherited() const;
 
   const std::shared_ptr<tensorwire::Context> context_;
   const std::shared_ptr<const Group> group_;
@@ -63,7 +62,7 @@ class Agent final : public rpc::RpcAgent {
   const std::shared_ptr<Callee> callee_;
   std::unordered_map<std::string, std::size_t> ranks_;
 
-  const pid_t maker_ = ::getpid();
+  const unsigned forks_at_start_;
   std::atomic<bool> stopped_ = false;
   std::atomic<bool> leaving_ = false;
   std::atomic<std::int64_t> gil_waits_ = 0;

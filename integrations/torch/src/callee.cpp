@@ -59,7 +59,7 @@ void Callee::received(Link& link, std::shared_ptr<Parcel> parcel) {
   });
 }
 
-void Callee::ended(Link& link, const std::string& /*reason*/) {
+void Callee::ended(Link& link, const tensorwire::Status& /*reason*/) {
   const std::lock_guard lock(mutex_);
   std::erase_if(links_, [&](const std::shared_ptr<Link>& one) { return one.get() == &link; });
 }
@@ -79,6 +79,9 @@ void Callee::serve(const std::shared_ptr<Link>& link, Parcel& parcel, std::size_
   };
   try {
     const MessagePtr request = unpack(parcel);
+    if (!control::includes(request->type())) {
+      workers_->check_may_block();
+    }
     handler_(*request, std::move(parcel.streams), answer);
   } catch (const std::exception& error) {
     active_ -= answered ? 0 : count;

@@ -41,7 +41,7 @@ class Callee final : public Link::Owner, public std::enable_shared_from_this<Cal
  private:
   [[nodiscard]] bool expects(const Header& header) const override;
   void received(Link& link, std::shared_ptr<Parcel> parcel) override;
-  void ended(Link& link, const std::string& reason) override;
+  void ended(Link& link, const tensorwire::Status& reason) override;
 
   void accept_next();
   void serve(const std::shared_ptr<Link>& link, Parcel& parcel, std::size_t count);

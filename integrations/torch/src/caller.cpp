@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "error_text.h"
+#include "thread_state.h"
 
 namespace tensorwire_torch {
 namespace {
@@ -36,6 +37,7 @@ void await_callback(const FuturePtr& future) {
 
 FuturePtr Caller::call(const Member& callee, MessagePtr request, std::chrono::milliseconds timeout,
                        const rpc::DeviceMap& map) {
+  workers_->check_may_block();
   const auto rank = static_cast<std::size_t>(callee.info.id_);
   const std::int64_t id = next_id_++;
   const bool counted = !control::includes(request->type());
@@ -145,14 +147,17 @@ void Caller::received(Link& /*link*/, std::shared_ptr<Parcel> parcel) {
   }
 }
 
-void Caller::ended(Link& link, const std::string& reason) {
+void Caller::ended(Link& link, const tensorwire::Status& reason) {
   const std::lock_guard lock(mutex_);
   const auto route = std::find_if(routes_.begin(), routes_.end(),
                                   [&](const Route& one) { return one.link.get() == &link; });
   if (route == routes_.end()) {
     return;
   }
-  *route = {.link = nullptr, .loss = reason};
+  route->link = nullptr;
+  if (reason.code() != tensorwire::Code::resource_exhausted) {
+    route->loss = reason.message();
+  }
   std::vector<std::int64_t> lost;
   for (const auto& [id, call] : calls_) {
     if (&routes_[call.callee] == &*route) {
@@ -160,7 +165,7 @@ void Caller::ended(Link& link, const std::string& reason) {
     }
   }
   for (const std::int64_t id : lost) {
-    fail(id, reason);
+    fail(id, reason.message());
   }
 }
 
@@ -227,6 +232,7 @@ void Caller::post_end(Workers::Kind kind, Call call, End end) {
         self->at_rest_.notify_all();
       }
     });
+    suspect_default_device();
     end(call);
   });
 }

@@ -50,7 +50,8 @@ class Caller final : public Link::Owner, public std::enable_shared_from_this<Cal
     Clock::time_point deadline = never;
   };
 
-  /// The link is made by the first call. Once it has ended, every call fails at once.
+  /// The link is made by the first call. Once it has ended, every call fails at once,
+  /// unless it ended for lack of a resource: then the next call makes another.
   struct Route {
     std::shared_ptr<Link> link;
     std::optional<std::string> loss;
@@ -58,7 +59,7 @@ class Caller final : public Link::Owner, public std::enable_shared_from_this<Cal
 
   [[nodiscard]] bool expects(const Header& header) const override;
   void received(Link& link, std::shared_ptr<Parcel> parcel) override;
-  void ended(Link& link, const std::string& reason) override;
+  void ended(Link& link, const tensorwire::Status& reason) override;
 
   std::string describe_failure(std::size_t callee, const std::string& reason) const;
   void complete(const Call& call, Parcel& reply) const;

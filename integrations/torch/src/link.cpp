@@ -27,7 +27,7 @@ void Link::read_next() {
     if (descriptor) {
       self->take(*descriptor);
     } else {
-      self->end(descriptor.status().message());
+      self->end(descriptor.status());
     }
   });
 }
@@ -35,11 +35,11 @@ void Link::read_next() {
 void Link::take(const tensorwire::Descriptor& descriptor) {
   const std::optional<Header> header = header_of(descriptor);
   if (!header || !owner_->expects(*header)) {
-    std::string reason = c10::str(pipe_.peer_name(), " at ", pipe_.peer_address(),
-                                  " sent a message that is not meant for this RPC worker");
+    const std::string reason = c10::str(pipe_.peer_name(), " at ", pipe_.peer_address(),
+                                        " sent a message that is not meant for this RPC worker");
     LOG(WARNING) << reason;
     pipe_.abort();
-    end(std::move(reason));
+    end({tensorwire::Code::protocol_error, reason});
     return;
   }
   auto parcel = std::make_shared<Parcel>();
@@ -72,7 +72,7 @@ void Link::take(const tensorwire::Descriptor& descriptor) {
   read_next();
 }
 
-void Link::end(std::string reason) {
+void Link::end(tensorwire::Status reason) {
   end_reason_ = std::move(reason);
   report_end_if_due();
 }

@@ -26,7 +26,7 @@ class Link : public std::enable_shared_from_this<Link> {
     [[nodiscard]] virtual bool expects(const Header& header) const = 0;
     virtual void received(Link& link, std::shared_ptr<Parcel> parcel) = 0;
     /// Comes once, after the last parcel.
-    virtual void ended(Link& link, const std::string& reason) = 0;
+    virtual void ended(Link& link, const tensorwire::Status& reason) = 0;
   };
 
   Link(tensorwire::Pipe pipe, std::shared_ptr<Owner> owner, std::shared_ptr<const Group> group,
@@ -45,7 +45,7 @@ class Link : public std::enable_shared_from_this<Link> {
  private:
   void read_next();
   void take(const tensorwire::Descriptor& descriptor);
-  void end(std::string reason);
+  void end(tensorwire::Status reason);
   void report_end_if_due();
 
   const tensorwire::Pipe pipe_;
@@ -55,7 +55,7 @@ class Link : public std::enable_shared_from_this<Link> {
 
   // These belong to the callbacks.
   std::size_t reads_ = 0;
-  std::optional<std::string> end_reason_;
+  std::optional<tensorwire::Status> end_reason_;
 };
 
 }  // namespace tensorwire_torch

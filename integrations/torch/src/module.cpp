@@ -10,6 +10,16 @@ namespace {
 
 namespace py = pybind11;
 
+/// In a forked child, both `shutdown` and the destructor would wait for threads that it lacks.
+template <auto stop>
+void stop_unless_inherited(std::shared_ptr<Agent> agent) {
+  if (agent->inherited()) {
+    new std::shared_ptr<Agent>(std::move(agent));
+  } else {
+    (*agent.*stop)();
+  }
+}
+
 void define(py::module_& module) {
   using Unlocked = py::call_guard<py::gil_scoped_release>;
 
@@ -37,11 +47,9 @@ void define(py::module_& module) {
       .def("get_worker_info",
            [](const Agent& agent, rpc::worker_id_t rank) { return agent.getWorkerInfo(rank); })
       .def("inherited", &Agent::inherited)
-      // Its destructor would wait for threads.
-      .def("leak",
-           [](std::shared_ptr<Agent> agent) { new std::shared_ptr<Agent>(std::move(agent)); })
       .def("greet", &Agent::greet, Unlocked())
-      .def("leave", &Agent::leave, Unlocked());
+      .def("shutdown", &stop_unless_inherited<&Agent::shutdown>, Unlocked())
+      .def("leave", &stop_unless_inherited<&Agent::leave>, Unlocked());
 }
 
 }  // namespace

@@ -7,10 +7,13 @@
 #include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 
 #include <algorithm>
 #include <bit>
 #include <unordered_map>
+
+#include "sendable.h"
 
 namespace tensorwire_torch {
 namespace {
@@ -38,8 +41,7 @@ class Writer {
 
   /// Lets even the smallest views share the tensor's storage, if that is to travel anyway.
   void foresee(const at::Tensor& tensor) {
-    if (tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
-        !tensor.is_quantized() && tensor.has_storage() && !needs_copy(tensor)) {
+    if (tensor.layout() == at::kStrided && !tensor.is_quantized() && !needs_copy(tensor)) {
       index_of(tensor.storage());
     }
   }
@@ -49,10 +51,6 @@ class Writer {
       put(undefined, 0);
       return;
     }
-    TORCH_CHECK(tensor.is_cpu() || tensor.is_cuda(), "cannot send a tensor on ", tensor.device(),
-                " by RPC: only those on the cpu or on CUDA devices");
-    TORCH_CHECK(!tensor.is_nested() && !tensor.is_mkldnn(),
-                "cannot send a nested or MKL-DNN tensor by RPC: make it a dense one first");
     const std::int64_t flags = tensor.requires_grad() ? std::int64_t{needs_grad} : 0;
     if (tensor.is_sparse()) {
       put(coordinates, flags | (tensor.is_coalesced() ? std::int64_t{coalesced} : 0));
@@ -79,6 +77,7 @@ class Writer {
     const at::ScalarType type = tensor.scalar_type();
     TORCH_CHECK(type == at::kQInt8 || type == at::kQUInt8 || type == at::kQInt32,
                 "cannot send a tensor of ", type, " by RPC: its elements are not whole bytes");
+    check_memory(tensor);
     if (tensor.qscheme() == at::kPerTensorAffine) {
       put(per_tensor, 0, std::bit_cast<std::int64_t>(tensor.q_scale()), tensor.q_zero_point());
     } else {
@@ -91,10 +90,7 @@ class Writer {
   }
 
   void view(const at::Tensor& given) {
-    TORCH_CHECK(given._is_zerotensor() || at::detail::computeStorageNbytes(
-                                              given.sizes(), given.strides(), given.itemsize(),
-                                              given.storage_offset()) <= given.storage().nbytes(),
-                "cannot send a tensor whose storage has been freed or shrunk");
+    check_memory(given);
     at::Tensor copy;
     if (needs_copy(given) && !indices_.contains(given.storage().unsafeGetStorageImpl())) {
       keep_source(given);
@@ -248,12 +244,19 @@ class Reader {
 TensorParts take_apart(std::span<const at::Tensor> tensors) {
   /// Those of a dense tensor of four dimensions.
   constexpr std::size_t usual_words = 16;
+  // The thread's modes, such as FakeTensorMode, must have no say in the copies made here.
+  const c10::InferenceMode no_inference(false);
+  const c10::impl::ForceDispatchKeyGuard no_modes(c10::default_included_set,
+                                                  c10::default_excluded_set | c10::python_ks);
   const c10::NoGradGuard no_grad;
   TensorParts parts;
   parts.words.reserve(usual_words * tensors.size());
   Writer writer(parts);
   for (const at::Tensor& tensor : tensors) {
-    writer.foresee(tensor);
+    if (tensor.defined()) {
+      check_kind(tensor);
+      writer.foresee(tensor);
+    }
   }
   for (const at::Tensor& tensor : tensors) {
     writer.tensor(tensor);

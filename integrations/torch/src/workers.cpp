@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "error_text.h"
+#include "thread_state.h"
 
 namespace tensorwire_torch {
 namespace {
@@ -21,6 +22,9 @@ constexpr Clock::duration longest_hold = 1ms;
 constexpr Clock::duration slow_pace = 200us;
 /// One long task does not count for more than this, so the average soon forgets it.
 constexpr Clock::duration slowest_pace = 3 * slow_pace;
+/// How long tasks wait for a thread to come free when none can be started. Most handlers end
+/// sooner, so a worker that is only short of threads refuses nothing.
+constexpr Clock::duration longest_shortage = 1s;
 
 /// Without this, Python makes and destroys a thread state each time that the thread takes the GIL.
 class PythonThread {
@@ -47,8 +51,12 @@ thread_local Workers::Worker* Workers::current = nullptr;
 void Workers::start(Task on_alarm) {
   const Lock lock(mutex_);
   on_alarm_ = std::move(on_alarm);
-  watch_ = std::thread([self = shared_from_this()] { self->watch(); });
-  TORCH_CHECK(rouse(), "cannot start a thread for RPC");
+  try {
+    watch_ = std::thread([self = shared_from_this()] { self->watch(); });
+  } catch (const std::system_error& error) {
+    shortage_ = error.code();
+  }
+  TORCH_CHECK(watch_.joinable() && rouse(), describe_shortage());
 }
 
 void Workers::post(Kind kind, Task task) {
@@ -80,6 +88,19 @@ void Workers::expect_to_block() {
   }
 }
 
+void Workers::check_may_block() {
+  if (standing_in()) [[unlikely]] {
+    const Lock lock(mutex_);
+    TORCH_CHECK(false, describe_shortage());
+  }
+}
+
+std::string Workers::describe_shortage() const {
+  return c10::str("cannot start a thread for RPC beside the ", workers_.size(),
+                  " in use: ", shortage_.message(),
+                  ". Raise this host's limit on threads or on memory");
+}
+
 void Workers::stop_polling() {
   const Lock lock(mutex_);
   polling_ = false;
@@ -105,7 +126,11 @@ void Workers::finish(Clock::time_point deadline) {
   }
   lock.unlock();
   if (watch_.joinable()) {
-    watch_.join();
+    if (drained && !standing_in()) {
+      watch_.join();
+    } else {
+      watch_.detach();
+    }
   }
   for (Worker& worker : workers_) {
     if (drained && &worker != current) {
@@ -125,6 +150,8 @@ void Workers::work(Worker& self) {
   current = &self;
   ::pthread_setname_np(::pthread_self(), "tensorwire-rpc");
   PythonThread python;
+  const CleanThreadState clean(floating_point_);
+  self.clean = &clean;
   Lock lock(mutex_);
   while (!finished_) {
     if (holder_ == nullptr) {
@@ -176,7 +203,11 @@ void Workers::run(Lock& lock, Worker& self, Lane& lane) {
     LOG(ERROR) << "an RPC callback threw: " << tensorwire::escape(what(error));
   }
   task = nullptr;
+  self.clean->restore();
   lock.lock();
+  if (!standing_in()) {
+    short_since_ = never;
+  }
 
   // Tasks that queue for the GIL are each slow, yet end in quick succession. More threads would
   // not help those, so only the time since the last end counts.
@@ -193,15 +224,20 @@ void Workers::run(Lock& lock, Worker& self, Lane& lane) {
 
 void Workers::watch() {
   ::pthread_setname_np(::pthread_self(), "tensorwire-wait");
+  const CleanThreadState clean(floating_point_);
+  stand_in_.clean = &clean;
+  current = &stand_in_;
   Lock lock(mutex_);
   while (!finished_) {
+    if (short_since_ != never) {
+      cover_shortage(lock);
+      if (finished_) {
+        break;
+      }
+    }
     const Clock::time_point now = Clock::now();
     if (alarm_ <= now) {
-      alarm_ = never;
-      lanes_[chore].tasks.push_back(on_alarm_);
-      if (!holder_looks_soon()) {
-        rouse();
-      }
+      ring_alarm();
     }
     if (holder_lane_ != nullptr && now >= holder_began_ + longest_hold) {
       holder_lane_->note(slowest_pace);
@@ -210,8 +246,41 @@ void Workers::watch() {
     }
     // Later tasks begin later, so none can overstay before this.
     const Clock::time_point look = (holder_lane_ != nullptr ? holder_began_ : now) + longest_hold;
-    watch_dormant_ = holder_lane_ == nullptr && now >= holder_began_ + longest_hold;
+    watch_dormant_ =
+        holder_lane_ == nullptr && now >= holder_began_ + longest_hold && short_since_ == never;
     watch_wake_.wait_until(lock, watch_dormant_ ? alarm_ : std::min(alarm_, look));
+  }
+}
+
+void Workers::ring_alarm() {
+  try {
+    lanes_[chore].tasks.push_back(on_alarm_);
+  } catch (const std::bad_alloc&) {
+    alarm_ = Clock::now() + longest_hold;
+    return;
+  }
+  alarm_ = never;
+  if (!holder_looks_soon()) {
+    rouse();
+  }
+}
+
+void Workers::cover_shortage(Lock& lock) {
+  const bool unpolled = polling_ && holder_lane_ != nullptr;
+  if (!unpolled && next_lane() == nullptr) {
+    short_since_ = never;
+    return;
+  }
+  if (rouse() || finished_ || Clock::now() - short_since_ < longest_shortage) {
+    return;
+  }
+  if (unpolled) {
+    lock.unlock();
+    static_cast<void>(context_->poll());
+    lock.lock();
+  }
+  while (Lane* lane = short_since_ != never ? next_lane() : nullptr) {
+    run(lock, stand_in_, *lane);
   }
 }
 
@@ -231,6 +300,18 @@ bool Workers::rouse() {
   if (finished_) {
     return false;
   }
+  if (wake_worker() || start_worker()) {
+    short_since_ = never;
+    return true;
+  }
+  if (short_since_ == never) {
+    short_since_ = Clock::now();
+    watch_wake_.notify_one();
+  }
+  return false;
+}
+
+bool Workers::wake_worker() {
   if (!parked_.empty()) {
     parked_.back()->parked = false;
     parked_.back()->wake.notify_one();
@@ -242,26 +323,31 @@ bool Workers::rouse() {
   for (const Lane& lane : lanes_) {
     occupied += lane.running;
   }
-  if (workers_.size() > occupied) {
-    return true;
-  }
-  Worker& worker = workers_.emplace_back();
+  return workers_.size() > occupied;
+}
+
+bool Workers::start_worker() {
+  const std::size_t before = workers_.size();
   try {
+    Worker& worker = workers_.emplace_back();
     parked_.reserve(workers_.size());
     worker.thread = std::thread([self = shared_from_this(), &worker] { self->work(worker); });
-  } catch (const std::exception&) {
-    workers_.pop_back();
-    return false;
+    return true;
+  } catch (const std::system_error& error) {
+    shortage_ = error.code();
+  } catch (const std::bad_alloc&) {
+    shortage_ = std::make_error_code(std::errc::not_enough_memory);
   }
-  return true;
+  if (workers_.size() > before) {
+    workers_.pop_back();
+  }
+  return false;
 }
 
 void Workers::pass_baton() {
   if (rouse()) {
     holder_ = nullptr;
     holder_lane_ = nullptr;
-  } else if (std::exchange(watch_dormant_, false)) {
-    watch_wake_.notify_one();
   }
 }
 

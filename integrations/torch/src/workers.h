@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <cstddef>
@@ -9,6 +10,8 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <string>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -19,12 +22,19 @@ namespace tensorwire_torch {
 using Clock = std::chrono::steady_clock;
 inline constexpr Clock::time_point never = Clock::time_point::max();
 
+class CleanThreadState;
+
 /// The threads that poll a context and run the tasks that its callbacks post.
 ///
 /// Handing a task to another thread costs more than most calls, and two threads in Python are
 /// slower than one. So the thread that holds the *baton* polls, and runs what it finds. The baton
 /// moves on only when a task might keep the context waiting: before one of a kind that has lately
 /// been slow, when the task says so, or when the *watch* sees that it has run for a millisecond.
+///
+/// If every thread is held by a task and no more can be started, the watch *stands in*: it polls,
+/// and runs the tasks. Those that might wait for a message must then fail, by `check_may_block`.
+///
+/// Each task starts with a clean thread state.
 class Workers : public std::enable_shared_from_this<Workers> {
  public:
   /// Each kind has its own queue and its own share of the threads, so none can starve another.
@@ -33,9 +43,12 @@ class Workers : public std::enable_shared_from_this<Workers> {
 
   /// `share` tasks of each kind may run at once. Threads are started when they are first needed.
   Workers(std::shared_ptr<tensorwire::Context> context, std::size_t share)
-      : context_(std::move(context)), share_(share) {}
+      : context_(std::move(context)), share_(share) {
+    std::fegetenv(&floating_point_);
+  }
 
-  /// `on_alarm` is posted as a chore once a time given to `set_alarm` has come.
+  /// `on_alarm` is posted as a chore once a time given to `set_alarm` has come. Throws if the
+  /// first threads cannot be started.
   void start(Task on_alarm);
   /// Drops the task if `finish` has returned.
   void post(Kind kind, Task task);
@@ -43,6 +56,10 @@ class Workers : public std::enable_shared_from_this<Workers> {
   void set_alarm(Clock::time_point time);
   /// For a task that is likely to wait for a message.
   void expect_to_block();
+  /// Whether this thread is the watch, standing in. Nothing would poll if its task waited.
+  [[nodiscard]] bool standing_in() const noexcept { return current == &stand_in_; }
+  /// Throws if it is.
+  void check_may_block();
 
   /// Comes before the context is closed. From now on, each task is given a thread at once.
   void stop_polling();
@@ -60,6 +77,8 @@ class Workers : public std::enable_shared_from_this<Workers> {
     std::condition_variable wake;
     bool parked = false;
     std::thread thread;
+    /// Lives on that thread's stack.
+    const CleanThreadState* clean = nullptr;
   };
 
   struct Lane {
@@ -75,8 +94,13 @@ class Workers : public std::enable_shared_from_this<Workers> {
   void work(Worker& self);
   void run(Lock& lock, Worker& self, Lane& lane);
   void watch();
+  void ring_alarm();
+  void cover_shortage(Lock& lock);
   Lane* next_lane();
   bool rouse();
+  bool wake_worker();
+  bool start_worker();
+  [[nodiscard]] std::string describe_shortage() const;
   void pass_baton();
   [[nodiscard]] bool holder_looks_soon() const { return polling_ && !holder_sleeps_; }
 
@@ -84,6 +108,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
 
   const std::shared_ptr<tensorwire::Context> context_;
   const std::size_t share_;
+  std::fenv_t floating_point_{};
 
   std::mutex mutex_;
   std::array<Lane, chore + 1> lanes_;
@@ -106,6 +131,11 @@ class Workers : public std::enable_shared_from_this<Workers> {
   bool watch_dormant_ = false;
   Clock::time_point alarm_ = never;
   Task on_alarm_;
+
+  /// When a thread failed to start, if none has started or ended a task since; and why.
+  Clock::time_point short_since_ = never;
+  std::error_code shortage_;
+  Worker stand_in_;
 };
 
 }  // namespace tensorwire_torch

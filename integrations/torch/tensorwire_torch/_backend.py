@@ -1,6 +1,8 @@
 """Registers the backend with PyTorch, and makes its agent."""
 
 import atexit
+import errno
+import os
 import secrets
 from contextlib import ExitStack
 from dataclasses import asdict, fields
@@ -12,10 +14,12 @@ from torch import distributed
 from torch.distributed import rpc
 
 from . import _core
-from ._address import default_address, network_identity
+from ._address import address_for, network_identity
 from ._devices import Seat, devices_of, faults, reply_map, request_map
-from ._meeting import Meeting
+from ._forks import guard_barriers
+from ._meeting import Meeting, UnansweredError
 from ._options import BackendOptions
+from ._pickling import explain_missing_memory
 
 NAME = "TENSORWIRE"
 # A TCPStore takes a time-out of 0 literally, and counts its milliseconds in 31 bits.
@@ -30,6 +34,7 @@ def register() -> None:
     rpc.BackendType = registry.BackendType
     for backend in earlier:
         backend.__class__ = registry.BackendType
+    explain_missing_memory()
     atexit.register(leave)
 
 
@@ -47,11 +52,9 @@ def leave() -> None:
     agent = rpc.api._is_current_rpc_agent_set() and rpc.api._get_current_rpc_agent()
     if not isinstance(agent, _core.Agent):
         return
-    if agent.inherited():
-        agent.leak()
-    else:
+    if not agent.inherited():
         rpc.api._destroy_rref_context(True)
-        agent.leave()
+    agent.leave()
 
 
 def make_options(rpc_timeout: float, init_method: str, **options: Any) -> BackendOptions:
@@ -85,6 +88,27 @@ def check(seats: list[Seat]) -> None:
         raise ValueError("; ".join(found))
 
 
+def install(agent: _core.Agent) -> None:
+    """Makes it the current agent, and starts its threads."""
+    try:
+        rpc.api._init_rpc_states(agent)
+    except RuntimeError as error:
+        # This is all that PyTorch says when its own thread, for retries, does not start.
+        if str(error) != os.strerror(errno.EAGAIN):
+            raise
+        raise RuntimeError(
+            f"cannot start a thread for RPC: {error}. "
+            "Raise this host's limit on threads or on memory"
+        ) from None
+    guard_barriers()
+
+
+def withdraw(agent: _core.Agent) -> None:
+    agent.shutdown()
+    if rpc.api._is_current_rpc_agent_set():
+        rpc.api._reset_current_rpc_agent()
+
+
 def make_agent(
     store: distributed.Store, name: str, rank: int, world_size: int | None, rpc_backend_options: Any
 ) -> _core.Agent:
@@ -93,7 +117,7 @@ def make_agent(
     if not 0 <= rank < world_size:
         raise ValueError(f"give init_rpc a rank from 0 to {world_size - 1}, not {rank}")
     options = rpc_backend_options
-    if options.rpc_timeout == 0:
+    if not 0 < options.rpc_timeout < LONGEST_WAIT.total_seconds():
         store.set_timeout(LONGEST_WAIT)
     meeting = Meeting(store, name, int(rank), int(world_size))
     cards = meeting.gather(lambda: introduce(name, rank, options))
@@ -113,7 +137,7 @@ def make_agent(
         def listen() -> str:
             nonlocal port
             one_network = len({card["network"] for card in cards}) == 1
-            port = _core.Port(name, getattr(options, "listen", "") or default_address(one_network))
+            port = _core.Port(name, address_for(getattr(options, "listen", None), one_network))
             undo.callback(port.close)
             if devices:
                 # A tensor may arrive before the program has used a GPU.
@@ -138,11 +162,17 @@ def make_agent(
             ]
             threads, timeout = options.num_worker_threads, options.rpc_timeout
             agent = _core.Agent(port, members, rank, devices, threads, timeout)
-            rpc.api._init_rpc_states(agent)
-            undo.callback(rpc.api._reset_current_rpc_agent)
-            undo.callback(agent.shutdown)
+            undo.callback(withdraw, agent)
+            try:
+                install(agent)
+            except Exception:
+                port.close()  # Or the worker that greets this one would wait.
+                raise
             # A ring of calls shows a wrong secret or address now, and not at some later call.
-            agent.greet((rank + 1) % len(seats))
+            try:
+                agent.greet((rank + 1) % len(seats))
+            except RuntimeError as error:
+                raise UnansweredError(str(error)) from None
 
         meeting.gather(start)
         meeting.adjourn()
