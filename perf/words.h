@@ -7,7 +7,6 @@
 #include <string>
 #include <string_view>
 
-#include "numbers.h"
 #include "workload.h"
 
 namespace tensorwire::perf {

@@ -17,8 +17,7 @@ const timespec* time_left(TimePoint until, timespec& storage) {
   if (until == never) {
     return nullptr;
   }
-  const std::chrono::nanoseconds left = std::max(until - Clock::now(), Duration::zero());
-  storage = {.tv_sec = left.count() / 1'000'000'000, .tv_nsec = left.count() % 1'000'000'000};
+  storage = to_timespec(std::max(until - Clock::now(), Duration::zero()));
   return &storage;
 }
 

@@ -1,6 +1,8 @@
 #include "core/runtime/pulse.h"
 
+#include <poll.h>
 #include <sys/epoll.h>
+#include <sys/timerfd.h>
 
 #include <algorithm>
 #include <array>
@@ -17,17 +19,28 @@ Pulse::~Pulse() {
     {
       const std::lock_guard lock(mutex_);
       stopping_ = true;
+      wake_at(Clock::now());
     }
-    changed_.ring();
     thread_.join();
   }
 }
 
 Status Pulse::open() {
-  input_ends_ = Fd(::epoll_create1(EPOLL_CLOEXEC));
-  const int number = input_ends_ ? changed_.open() : errno;
-  return number == 0 ? Status()
-                     : os_error(Code::resource_exhausted, "cannot make an event loop", number);
+  events_ = Fd(::epoll_create1(EPOLL_CLOEXEC));
+  alarm_ = events_ ? Fd(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC)) : Fd();
+  epoll_event event{.events = EPOLLIN, .data = {.ptr = nullptr}};
+  return alarm_ && ::epoll_ctl(events_.get(), EPOLL_CTL_ADD, alarm_.get(), &event) == 0
+             ? Status()
+             : os_error(Code::resource_exhausted, "cannot make an event loop", errno);
+}
+
+/// It also silences an alarm that has gone off.
+void Pulse::wake_at(TimePoint time) noexcept {
+  wake_at_ = time;
+  const itimerspec setting{
+      .it_interval = {},
+      .it_value = to_timespec(time != never ? time.time_since_epoch() : Duration())};
+  ::timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
 }
 
 Status Pulse::add(Heart& heart, const Fd& socket, Duration interval) {
@@ -41,10 +54,10 @@ Status Pulse::add(Heart& heart, const Fd& socket, Duration interval) {
   const std::lock_guard lock(mutex_);
   hearts_[&heart] = {interval, next};
   if (next < wake_at_) {
-    changed_.ring();
+    wake_at(next);
   }
   epoll_event event{.events = EPOLLRDHUP | EPOLLONESHOT, .data = {.ptr = &heart}};
-  return ::epoll_ctl(input_ends_.get(), EPOLL_CTL_ADD, socket.get(), &event) == 0
+  return ::epoll_ctl(events_.get(), EPOLL_CTL_ADD, socket.get(), &event) == 0
              ? Status()
              : os_error(Code::resource_exhausted, "cannot watch a socket", errno);
 }
@@ -52,42 +65,46 @@ Status Pulse::add(Heart& heart, const Fd& socket, Duration interval) {
 void Pulse::remove(Heart& heart, const Fd& socket) noexcept {
   const std::lock_guard lock(mutex_);
   if (hearts_.erase(&heart) != 0) {
-    ::epoll_ctl(input_ends_.get(), EPOLL_CTL_DEL, socket.get(), nullptr);
+    ::epoll_ctl(events_.get(), EPOLL_CTL_DEL, socket.get(), nullptr);
   }
 }
 
 void Pulse::run() noexcept {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
-    send_beats();
-    const TimePoint until = wake_at_;
-    lock.unlock();
-    const bool ended = changed_.wait(until, input_ends_.get());
-    lock.lock();
-    if (ended) {
-      send_receipts();
+    send_receipts();
+    if (wake_at_ <= Clock::now()) {
+      send_beats();
     }
+    // Events are taken only under the lock, so that none names a heart that has gone.
+    lock.unlock();
+    pollfd any{events_.get(), POLLIN, 0};
+    ::poll(&any, 1, -1);
+    lock.lock();
   }
 }
 
 void Pulse::send_receipts() noexcept {
   std::array<epoll_event, 64> events{};
-  const int count = ::epoll_wait(input_ends_.get(), events.data(), events.size(), 0);
+  const int count = ::epoll_wait(events_.get(), events.data(), events.size(), 0);
   for (const epoll_event& event : std::span(events).first(std::max(count, 0))) {
-    static_cast<Heart*>(event.data.ptr)->send_receipt();
+    if (auto* heart = static_cast<Heart*>(event.data.ptr)) {
+      heart->send_receipt();
+    }
   }
 }
 
 void Pulse::send_beats() noexcept {
   const TimePoint now = Clock::now();
-  wake_at_ = never;
+  TimePoint soonest = never;
   for (auto& [heart, rhythm] : hearts_) {
     if (rhythm.next <= now) {
       heart->beat();
       rhythm.next = next_multiple(now, rhythm.interval);
     }
-    wake_at_ = std::min(wake_at_, rhythm.next);
+    soonest = std::min(soonest, rhythm.next);
   }
+  wake_at(soonest);
 }
 
 }  // namespace tensorwire::detail

@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "platform/clock.h"
-#include "platform/wait.h"
+#include "platform/fd.h"
 #include "tensorwire/status.h"
 
 namespace tensorwire::detail {
@@ -43,14 +43,16 @@ class Pulse {
     TimePoint next;
   };
 
+  void wake_at(TimePoint time) noexcept;
   void run() noexcept;
   void send_receipts() noexcept;
   void send_beats() noexcept;
 
   std::mutex mutex_;
-  Bell changed_;
-  /// An epoll set that tells of each socket once, when its input ends.
-  Fd input_ends_;
+  /// A timerfd, since a wait for a duration would start again after the process had been stopped.
+  Fd alarm_;
+  /// An epoll set of that, and of each socket until its input ends.
+  Fd events_;
   std::unordered_map<Heart*, Rhythm> hearts_;
   TimePoint wake_at_ = never;
   bool stopping_ = false;

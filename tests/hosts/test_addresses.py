@@ -123,7 +123,7 @@ def test_an_address_that_every_host_has_does_not_lead_to_the_wrong_listener(pair
 
 
 def test_running_out_of_ports_is_blamed_on_this_host(pair):
-    pair[1].sysctl("net.ipv4.ip_local_port_range", "40000 40000")
+    pair[1].sysctl("ipv4.ip_local_port_range", "40000 40000")
     server, hoarder, client = Probe(pair[0]), Probe(pair[1]), Probe(pair[1])
     server.listen()
     hoarder.listen("0.0.0.0:0")

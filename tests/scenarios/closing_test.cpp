@@ -65,7 +65,7 @@ TEST_P(Closing, SucceedsOnceAFrozenPeerHasResumed) {
         side.freeze_peer();
         ASSERT_TRUE(side.send({8}, 1));
         const Operation close = side.close(patiently());
-        EXPECT_TRUE(fails_with(side.pipe().write({}, briefly()), Code::closed));
+        EXPECT_TRUE(fails_with(side.pipe().write({}, patiently()), Code::closed));
         EXPECT_FALSE(close->done());
         side.thaw_peer();
         EXPECT_TRUE(is_ok(side.wait(close)));

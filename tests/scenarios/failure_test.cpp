@@ -389,6 +389,27 @@ TEST(PeerTimeout, LosesNoPeerUntilItHasPassedSinceAHeartbeatWasDue) {
   EXPECT_GT(Clock::now() - last_sign, timeout + interval);
 }
 
+TEST(PeerTimeout, APeerThatResumesSendsItsOverdueHeartbeatAtOnce) {
+  // Heartbeats then come at each multiple of this.
+  constexpr std::chrono::nanoseconds interval(1 << 30);
+  Peer peer(Peer::Place::process, [](const Link& link) {
+    Context context({.log_level = LogLevel::off});
+    const Listener listener = *context.listen("127.0.0.1:0");
+    link.send(listener.address());
+    static_cast<void>(link.receive());
+  });
+  const raw::Connection watcher(peer.link().receive());
+  watcher.greet(0, raw::field(4, raw::pack(4300)));
+  watcher.await(raw::Type::beat);
+  peer.freeze();
+  std::this_thread::sleep_for(interval);
+  peer.thaw();
+  const Clock::time_point thawed = Clock::now();
+  watcher.await(raw::Type::beat);
+  EXPECT_LT(Clock::now() - thawed, interval * 3 / 4);
+  peer.link().send("done");
+}
+
 TEST(PeerTimeout, ABadValueIsRefused) {
   const std::initializer_list<std::chrono::milliseconds> outside{-1ms, 99ms, 24h + 1ms};
   for (const std::chrono::milliseconds timeout : outside) {

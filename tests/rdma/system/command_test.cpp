@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "numbers.h"
 #include "paths.h"
 #include "tensorwire/tensorwire.h"
 #include "words.h"
