@@ -154,6 +154,25 @@ TEST_F(ClosingToARawPeer, AnAbortBeforeTheLastMessageFailsIt) {
   EXPECT_TRUE(fails_with(closed.wait(), Code::peer_lost));
 }
 
+TEST_F(ClosingToARawPeer, AResetFailsItEvenIfTheHeartbeatThreadIsToldFirst) {
+  Context polled({.mode = Mode::poll});
+  const raw::Port port;
+  pipe = polled.connect(port.address());
+  {
+    const raw::Connection server = port.accept();
+    server.send(raw::hello(0, gives_receipts));
+    server.accept(raw::tcp);
+    server.accept(raw::inlined);
+    require(pipe.write({"unread"}, patiently()), "write");
+    pipe.close(closed.callback(), patiently());
+    require(polled.poll(briefly().deadline).status(), "poll");
+  }
+  // Time for that thread, while the loop is away.
+  EXPECT_TRUE(fails_with(served.ends.listener.accept(briefly()).status(), Code::timed_out));
+  require(polled.poll(patience()).status(), "poll");
+  EXPECT_TRUE(fails_with(closed.wait(), Code::peer_lost, {"reset"}));
+}
+
 TEST_F(ClosingToARawPeer, OneThatGivesNoReceiptsNeedOnlyBeReached) {
   close("");
   EXPECT_TRUE(is_ok(closed.wait()));

@@ -1,6 +1,7 @@
 #include "transport/tcp/outlet.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <cstring>
 
 #include "core/protocol/wire.h"
@@ -75,10 +76,16 @@ void Outlet::stop_beats() noexcept {
 
 void Outlet::push_reserve(std::size_t count) noexcept {
   const iovec part{reserve_.data(), count};
-  // A failure is left for the loop to find.
   if (const ssize_t sent = send_parts(socket_, {&part, 1}); sent > 0) {
     drop_front(static_cast<std::size_t>(sent));
+  } else if (errno == ECONNRESET || errno == ETIMEDOUT) {
+    error_taken_ = errno;
   }
+}
+
+int Outlet::error_taken() noexcept {
+  const std::lock_guard lock(mutex_);
+  return error_taken_;
 }
 
 /// With nothing in the reserve. It is dropped if none of it fits in the socket.

@@ -31,6 +31,9 @@ class Outlet final : public Pulse::Heart {
   void hold_beats() noexcept;
   void release_beats(bool drained) noexcept;
   void stop_beats() noexcept;
+  /// The kernel reports a broken connection once, and after that only its end. This is the `errno`
+  /// if a heartbeat or a receipt was the one to be told, and otherwise 0.
+  [[nodiscard]] int error_taken() noexcept;
 
   void beat() noexcept override;
   void send_receipt() noexcept override;
@@ -55,6 +58,7 @@ class Outlet final : public Pulse::Heart {
   bool between_frames_ = false;
   bool held_ = false;
   bool stopped_ = false;
+  int error_taken_ = 0;
   std::size_t reserved_ = 0;
   std::array<std::byte, reserve_bytes> reserve_;
 };

@@ -219,7 +219,8 @@ class StreamSocket final : public SocketTransport {
       return static_cast<std::size_t>(count);
     }
     if (count == 0) {
-      end_cleanly();
+      const int number = outlet_.error_taken();
+      number == 0 ? end_cleanly() : fail(os_error(Code::peer_lost, "the peer was lost", number));
     } else if (errno != EINTR && (errno != EAGAIN || broken_)) {
       fail(os_error(Code::peer_lost, "the peer was lost", errno == EAGAIN ? ECONNRESET : errno));
     }
