@@ -27,6 +27,7 @@ SPOILERS = {
     "device": lambda: torch.set_default_device("meta"),
     "hooks": lambda: enter(torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.abs)),
     "denormals": lambda: torch.set_flush_denormal(True),
+    "script": lambda: torch._C._set_graph_executor_optimize(False),
     "context": lambda: enter(autograd.context()),
 }
 
@@ -44,6 +45,7 @@ def state():
         "function modes": torch._C._len_torch_function_stack(),
         "default device": str(torch.get_default_device()),
         "denormal": repr(torch.tensor(1e-40) * 1),
+        "script": torch._C._get_graph_executor_optimize(),
         "context": has_context(),
     }
 

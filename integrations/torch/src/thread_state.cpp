@@ -3,6 +3,7 @@
 #include <ATen/autocast_mode.h>
 #include <pybind11/pybind11.h>
 #include <torch/csrc/distributed/autograd/context/container.h>
+#include <torch/csrc/jit/python/update_graph_executor_opt.h>
 
 #include <utility>
 
@@ -42,6 +43,7 @@ void CleanThreadState::restore() const {
   leave_autocast();
   at::ThreadLocalState::setThreadLocalState(pytorch_);
   torch::distributed::autograd::DistAutogradContainer::forceCurrentContextId(no_autograd_context);
+  torch::jit::setGraphExecutorOptimize(true);
   std::fesetenv(&floating_point_);
 }
 

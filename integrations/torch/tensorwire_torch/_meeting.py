@@ -12,8 +12,8 @@ from torch import distributed
 
 # Seconds between looks at the store, while it holds an earlier group's keys.
 LONGEST_PAUSE = 0.25
-# Every key of a worker but its first. The numbers are rounds.
-LATER_KEYS = ("seen", 2, 3, "left")
+# The keys of a worker that come after the first round. The numbers are rounds.
+LATER_KEYS = (2, 3, "left")
 
 
 class UnansweredError(RuntimeError):
@@ -68,6 +68,8 @@ class Meeting:
         """The first round. A worker that has seen this one's nonce is alive, and its key is new."""
         for kind in LATER_KEYS:
             self.store.delete_key(f"{kind}/{self.rank}")
+        # Not deleted: another worker may be reading it, which a store without libuv cannot bear.
+        self.store.set(f"seen/{self.rank}", "")
         own = own | {"nonce": secrets.token_hex(8)}
         deadline = time.monotonic() + self.store.timeout.total_seconds()
         pause = 0.001
