@@ -7,6 +7,8 @@ quick_tests=(--no-suite slow --no-suite rdma --no-suite cuda)
 # The simulator, whose tests are the suite `core`, has one thread.
 tsan_tests=("${quick_tests[@]}" --no-suite core)
 cuda_tests=(--suite cuda --no-suite rdma)
+# A unity size that holds any target whole: the least work for a build that nobody edits.
+one_unit=200
 # What `meson test` runs under, if anything.
 test_launcher=()
 
@@ -15,20 +17,24 @@ if_brief() {
   [[ -z ${DEV_BRIEF:-} ]] || echo "$1"
 }
 
-# configure FOLDER OPTION...: does nothing if the build has these options already.
+# configure FOLDER OPTION...: does nothing if the build has these options already. $source_tree,
+# $unity and $unity_size may be set for the call.
 configure() {
-  local folder=$1 again=()
+  local folder=$1 again=() kept=()
   # Most of the compiler's time goes in headers, so sources are compiled many to a unit.
-  set -- -Dunity_size=14 "-Dunity=${unity:-on}" "${@:2}" -Dverbs=enabled -Dcuda=enabled "-Dcuda-headers=$cuda_headers"
+  set -- "-Dunity_size=${unity_size:-14}" "-Dunity=${unity:-on}" "${@:2}" -Dverbs=enabled \
+    -Dcuda=enabled "-Dcuda-headers=$cuda_headers"
   if [[ -f $folder/build.ninja ]]; then
-    if [[ -f $folder/dev-options ]] && ! printf '%s\n' "$@" | grep -qvxFf "$folder/dev-options"; then
-      return 0
-    fi
     again=(--reconfigure)
+    if [[ -f $folder/dev-options ]]; then
+      printf '%s\n' "$@" | grep -qvxFf "$folder/dev-options" || return 0
+      # Meson remembers the options that are not given again.
+      mapfile -t kept < <(printf '^%s=\n' "${@%%=*}" | grep -vf - "$folder/dev-options")
+    fi
   fi
   rm -f "$folder/dev-options"
-  meson setup "${again[@]}" "$@" "$folder" "$root"
-  printf '%s\n' "$@" >"$folder/dev-options"
+  meson setup "${again[@]}" "$@" "$folder" "${source_tree:-$root}"
+  printf '%s\n' "${kept[@]}" "$@" >"$folder/dev-options"
 }
 
 configure_release() {

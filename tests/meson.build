@@ -39,6 +39,7 @@ if have_cuda
   subdir('cuda')
 endif
 subdir('hosts')
+subdir('released')
 foreach folder : ['core', 'cli', 'examples']
   if fs.exists(folder / 'meson.build')
     subdir(folder)

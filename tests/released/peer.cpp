@@ -1,0 +1,318 @@
+// One end of a conversation that checks every byte and outcome. It is built against each release
+// and against today's library, so it uses only the API of the oldest release.
+//
+//   peer listen|connect ADDRESS cpu|cuda STEP...
+//
+// Both ends are given the same steps, and go through them on two pipes, leading on one and
+// following on the other. The library's variables choose the paths, and it prints which ones
+// carried the bytes.
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <iostream>
+#include <map>
+#include <numeric>
+#include <string_view>
+#include <vector>
+
+#include "expect.h"
+
+namespace released {
+namespace {
+
+using namespace tensorwire;
+
+// Past the inline limit, and no multiple of a page or of the number of lanes.
+constexpr std::size_t large_words = 80'003;
+constexpr std::size_t large_bytes = large_words * sizeof(std::uint32_t);
+
+// No word repeats, within a pattern or between two of them.
+std::vector<std::uint32_t> pattern(std::uint32_t seed, std::size_t count = large_words) {
+  std::vector<std::uint32_t> words(count);
+  std::iota(words.begin(), words.end(), seed << 20U);
+  return words;
+}
+
+// A region that holds a pattern. It is filled and read through a pipe within this process, so that
+// one on a GPU takes no CUDA call.
+class Block {
+ public:
+  Block(Context& context, Device device)
+      : region_(VALUE_OF(context.allocate(large_bytes, {.device = device}))) {
+    const Listener listener = VALUE_OF(own_context_.listen("127.0.0.1:0"));
+    in_ = own_context_.connect(listener.address());
+    out_ = VALUE_OF(listener.accept(patiently()));
+  }
+
+  [[nodiscard]] const Region& region() const { return region_; }
+  [[nodiscard]] Tensor tensor() const {
+    return {.data = region_.data(), .length = large_bytes, .device = region_.device()};
+  }
+  [[nodiscard]] Buffer buffer() const {
+    return {.data = region_.data(), .length = large_bytes, .device = region_.device()};
+  }
+
+  void fill(std::uint32_t seed) const {
+    const std::vector<std::uint32_t> words = pattern(seed);
+    copy({.data = words.data(), .length = large_bytes}, buffer());
+  }
+
+  [[nodiscard]] bool holds(std::uint32_t seed) const {
+    std::vector<std::uint32_t> words(large_words);
+    copy(tensor(), {.data = words.data(), .length = large_bytes});
+    return words == pattern(seed);
+  }
+
+ private:
+  void copy(const Tensor& from, const Buffer& to) const {
+    Outcome written;
+    in_.write({.tensors = {&from, 1}}, written.callback(), patiently());
+    EXPECT_OK(out_.read_descriptor(patiently()).status());
+    EXPECT_OK(out_.read({&to, 1}, patiently()));
+    EXPECT_OK(written.wait());
+  }
+
+  Region region_;
+  Context own_context_{{.transports = "shm", .channels = "auto"}};
+  Pipe in_;
+  Pipe out_;
+};
+
+class Conversation {
+ public:
+  Conversation(Pipe pipe, const Block& block, bool leads)
+      : pipe_(std::move(pipe)), block_(block), leads_(leads) {
+    EXPECT_OK(pipe_.wait_connected(patiently()));
+  }
+
+  void take_step(std::string_view name) {
+    using Part = void (Conversation::*)();
+    using C = Conversation;
+    static const std::map<std::string_view, std::pair<Part, Part>> steps = {
+        {"describe", {&C::write_every_field, &C::read_every_field}},
+        {"flood", {&C::write_past_the_credit, &C::read_past_the_credit}},
+        {"fetch", {&C::write_large, &C::read_large}},
+        {"expose", {&C::expose_and_revoke, &C::get_and_put}},
+        {"idle", {&C::stay_silent, &C::outwait_the_peer_timeout}},
+        {"close", {&C::close_behind_a_write, &C::read_to_the_end}},
+        {"abort", {&C::abort, &C::lose_the_peer}}};
+    const auto [lead, follow] = steps.at(name);
+    (this->*(leads_ ? lead : follow))();
+  }
+
+ private:
+  static constexpr std::array<std::int64_t, 2> shape = {2, 3};
+  static constexpr std::size_t flood_words = std::size_t{16} << 10;
+  // Of 64 KiB each, these are twice the credit that a writer starts with.
+  static constexpr std::uint32_t flood_messages = 128;
+
+  void write_every_field() {
+    const std::vector<std::uint32_t> words = pattern(1, 6);
+    const std::array<Tensor, 2> tensors = {{{.data = words.data(),
+                                             .length = 24,
+                                             .name = "bias",
+                                             .dtype = dtypes::uint32,
+                                             .shape = shape,
+                                             .target = Device{}},
+                                            {}}};
+    EXPECT_OK(pipe_.write({.metadata = "step 7", .tensors = tensors}, patiently()));
+    const Tensor astray{.data = words.data(), .length = 24, .target = Device{DeviceType::cuda, 99}};
+    EXPECT_CODE(invalid_device, pipe_.write({.tensors = {&astray, 1}}, patiently()));
+  }
+
+  void read_every_field() {
+    const Descriptor descriptor = VALUE_OF(pipe_.read_descriptor(patiently()));
+    EXPECT(descriptor.metadata().text() == "step 7" && descriptor.tensors().size() == 2);
+    const TensorInfo& full = descriptor.tensors()[0];
+    EXPECT(full.length == 24 && full.name == "bias" && full.dtype == dtypes::uint32);
+    EXPECT(std::ranges::equal(full.shape.value(), shape) && full.target == Device{});
+    const TensorInfo& bare = descriptor.tensors()[1];
+    EXPECT(bare.length == 0 && bare.name.empty() && !bare.dtype && !bare.shape && !bare.target);
+    std::vector<std::uint32_t> words(6);
+    const std::array<Buffer, 2> buffers = {{{.data = words.data(), .length = 24}, {}}};
+    EXPECT_OK(pipe_.read(buffers, patiently()));
+    EXPECT(words == pattern(1, 6));
+  }
+
+  void write_past_the_credit() {
+    for (std::uint32_t number = 0; number < flood_messages; ++number) {
+      const std::vector<std::uint32_t> words = pattern(number, flood_words);
+      const Tensor tensor{.data = words.data(), .length = words.size() * sizeof words[0]};
+      EXPECT_OK(pipe_.write({.tensors = {&tensor, 1}}, patiently()));
+    }
+  }
+
+  void read_past_the_credit() {
+    const Stats before = pipe_.stats();
+    std::vector<std::uint32_t> words(flood_words);
+    const Buffer buffer{.data = words.data(), .length = words.size() * sizeof words[0]};
+    for (std::uint32_t number = 0; number < flood_messages; ++number) {
+      EXPECT_OK(pipe_.read_descriptor(patiently()).status());
+      EXPECT_OK(pipe_.read({&buffer, 1}, patiently()));
+      EXPECT(words == pattern(number, flood_words));
+    }
+    report("flood", before);
+  }
+
+  void write_large() {
+    block_.fill(2);
+    Tensor tensor = block_.tensor();
+    tensor.target = tensor.device;
+    EXPECT_CODE(discarded, pipe_.write({.tensors = {&tensor, 1}}, patiently()));
+    EXPECT_OK(pipe_.write({.tensors = {&tensor, 1}}, patiently()));
+  }
+
+  void read_large() {
+    const Descriptor unwanted = VALUE_OF(pipe_.read_descriptor(patiently()));
+    const TensorInfo& info = unwanted.tensors().front();
+    EXPECT(info.source == block_.region().device() && info.target == info.source);
+    EXPECT_OK(pipe_.discard());
+    const Stats before = pipe_.stats();
+    read_block(2);
+    report("message", before);
+  }
+
+  void expose_and_revoke() {
+    block_.fill(3);
+    const ExposureToken token = VALUE_OF(pipe_.expose(block_.region(), {.writable = true}));
+    tell(token.bytes());
+    EXPECT(hear() == "has put" && block_.holds(4));
+    EXPECT_OK(pipe_.revoke(token, patiently()));
+    tell("has revoked");
+    EXPECT(hear() == "was refused" && block_.holds(4));
+  }
+
+  void get_and_put() {
+    const ExposureToken token = VALUE_OF(ExposureToken::parse(hear()));
+    EXPECT(token.length() == large_bytes);
+    // In two pieces, the later first, so that the offsets cross too.
+    constexpr std::size_t cut = 4100;
+    std::byte* const data = block_.region().data();
+    const Device device = block_.region().device();
+    const std::array<GetPiece, 2> gets = {
+        {{cut, data + cut, large_bytes - cut, device}, {0, data, cut, device}}};
+    const std::array<PutPiece, 2> puts = {
+        {{cut, data + cut, large_bytes - cut, device}, {0, data, cut, device}}};
+
+    Stats before = pipe_.stats();
+    EXPECT_OK(pipe_.get(token, gets, patiently()));
+    EXPECT(block_.holds(3));
+    report("get", before);
+
+    block_.fill(4);
+    before = pipe_.stats();
+    EXPECT_OK(pipe_.put(token, puts, patiently()));
+    report("put", before);
+    tell("has put");
+
+    EXPECT(hear() == "has revoked");
+    block_.fill(5);
+    EXPECT_CODE(revoked, pipe_.put(token, puts, patiently()));
+    EXPECT_CODE(revoked, pipe_.get(token, gets, patiently()));
+    tell("was refused");
+  }
+
+  void stay_silent() { EXPECT(hear() == "still here"); }
+
+  // Under TENSORWIRE_PEER_TIMEOUT=1, only heartbeats keep the pipe up until this deadline.
+  void outwait_the_peer_timeout() {
+    EXPECT_CODE(timed_out,
+                pipe_.read_descriptor({.deadline = std::chrono::milliseconds(1500)}).status());
+    tell("still here");
+  }
+
+  void close_behind_a_write() {
+    block_.fill(6);
+    const Tensor tensor = block_.tensor();
+    Outcome written;
+    pipe_.write({.tensors = {&tensor, 1}}, written.callback(), patiently());
+    EXPECT_OK(pipe_.close(patiently()));
+    EXPECT_OK(written.wait());
+  }
+
+  void read_to_the_end() {
+    read_block(6);
+    EXPECT_CODE(closed, pipe_.read_descriptor(patiently()).status());
+    EXPECT_OK(pipe_.close(patiently()));
+  }
+
+  void abort() {
+    EXPECT(hear() == "waiting");
+    pipe_.abort();
+  }
+
+  void lose_the_peer() {
+    tell("waiting");
+    EXPECT_CODE(peer_lost, pipe_.read_descriptor(patiently()).status());
+  }
+
+  void read_block(std::uint32_t seed) {
+    const Buffer buffer = block_.buffer();
+    EXPECT_OK(pipe_.read_descriptor(patiently()).status());
+    EXPECT_OK(pipe_.read({&buffer, 1}, patiently()));
+    EXPECT(block_.holds(seed));
+  }
+
+  void tell(Bytes news) { EXPECT_OK(pipe_.write({.metadata = news}, patiently())); }
+
+  std::string hear() {
+    const Descriptor descriptor = VALUE_OF(pipe_.read_descriptor(patiently()));
+    EXPECT_OK(pipe_.read({}, patiently()));
+    return std::string(descriptor.metadata().text());
+  }
+
+  // Prints a line such as "get over tcp by lanes": the channel that has carried the most since
+  // then.
+  void report(std::string_view what, const Stats& before) const {
+    const Stats now = pipe_.stats();
+    EXPECT(now.fallbacks == 0);
+    std::map<std::uint64_t, std::string> channels;
+    for (std::size_t i = 0; i < now.channels.size(); ++i) {
+      const ChannelStats& was = before.channels.at(i);
+      const ChannelStats& is = now.channels[i];
+      channels[is.bytes_sent + is.bytes_received - was.bytes_sent - was.bytes_received] = is.name;
+    }
+    EXPECT(channels.rbegin()->first > large_bytes / 2);
+    for (const Path& path : pipe_.paths()) {
+      if (path.kind == PathKind::transport && path.active) {
+        std::cout << what << " over " << path.name << " by " << channels.rbegin()->second << '\n';
+      }
+    }
+  }
+
+  Pipe pipe_;
+  const Block& block_;
+  bool leads_;
+};
+
+void converse(const std::vector<std::string>& words) {
+  const bool listens = words.at(1) == "listen";
+  Context context;
+  const Block block(context, words.at(3) == "cuda" ? Device{DeviceType::cuda, 0} : Device{});
+  Listener listener;
+  if (listens) {
+    listener = VALUE_OF(context.listen(words[2]));
+    std::cout << "listening on " << listener.address() << std::endl;
+  }
+  for (const bool leads : {listens, !listens}) {
+    Conversation conversation(
+        listens ? VALUE_OF(listener.accept(patiently())) : context.connect(words[2]), block, leads);
+    for (std::size_t i = 4; i < words.size(); ++i) {
+      conversation.take_step(words[i]);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace released
+
+int main(int argc, char** argv) {
+  try {
+    released::converse({argv, argv + argc});
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << "peer: " << error.what() << '\n';
+    return 1;
+  }
+}
