@@ -2,9 +2,11 @@ example_programs = []
 if get_option('examples').disable_auto_if(meson.is_subproject()).disabled()
   subdir_done()
 endif
+# Otherwise each is built only when it is named, or when a test needs it.
+example_kwargs = {'build_by_default': get_option('examples').enabled()}
 
 foreach name : ['client', 'server', 'kv_cache', 'receive_files', 'send_files']
-  example_programs += executable(name, name + '.cpp', dependencies: tensorwire_dep)
+  example_programs += executable(name, name + '.cpp', dependencies: tensorwire_dep, kwargs: example_kwargs)
 endforeach
 subdir('parameter_server')
 
@@ -35,4 +37,5 @@ gpu_example = executable(
   gpu_kernels_object,
   dependencies: [tensorwire_dep, cudart_dep, dl_dep, cpp.find_library('rt', required: false)],
   link_language: 'cpp',
+  kwargs: example_kwargs,
 )

@@ -5,9 +5,15 @@ parameter_server_dep = declare_dependency(
     'model.cpp',
     'server.cpp',
     dependencies: tensorwire_dep,
+    kwargs: example_kwargs,
   ),
   include_directories: include_directories('.'),
   dependencies: tensorwire_dep,
 )
 
-example_programs += executable('parameter_server', 'main.cpp', dependencies: parameter_server_dep)
+example_programs += executable(
+  'parameter_server',
+  'main.cpp',
+  dependencies: parameter_server_dep,
+  kwargs: example_kwargs,
+)

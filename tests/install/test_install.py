@@ -89,7 +89,7 @@ def bare(tmp_path_factory):
         source = run("pkg-config", "--variable=pcfiledir", module).strip()
         shutil.copy(Path(source, f"{module}.pc"), folder)
     hidden = {"PKG_CONFIG_LIBDIR": folder, "PKG_CONFIG_PATH": "", "CMAKE": "false"}
-    options = [*QUICKLY, "-Ddefault_library=static", "-Dexamples=disabled"]
+    options = [*QUICKLY, "-Ddefault_library=static"]
     options += [f"-D{name}=disabled" for name in OPTIONAL_PATHS]
     run("meson", "setup", *options, f"--prefix={folder}/prefix", folder / "build", ROOT, **hidden)
     run("ninja", "-C", folder / "build")
@@ -111,6 +111,24 @@ def configure_with_cmake(consumer, installation, version):
     return attempt(
         "cmake", "-GNinja", "-Bbuild", found_by, f"-DWANTED_VERSION={version}", cwd=consumer
     )
+
+
+def folders_built_by_default(build, *options):
+    """The top-level folders in which `meson install` would first build something."""
+    again = ["--reconfigure"] if build.exists() else []
+    run("meson", "setup", *again, *options, build, ROOT)
+    outputs = re.findall(r" -o (\S+)", run("ninja", "-C", build, "-t", "commands", "all"))
+    return {output.split("/")[0].partition(".")[0] for output in outputs}
+
+
+def test_tests_and_examples_are_built_only_when_asked_for(tmp_path):
+    build = tmp_path / "build"
+    installed = {"libtensorwire", "perf"}
+    assert folders_built_by_default(build) == installed
+    assert "parameter_server" in [target["name"] for target in introspect(build, "targets")]
+    assert folders_built_by_default(build, "-Dexamples=enabled") == {*installed, "examples"}
+    for value in "enabled", "auto":
+        assert "tests" in folders_built_by_default(build, f"-Dtests={value}")
 
 
 def test_the_shared_library_is_versioned(shared):
