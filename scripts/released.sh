@@ -2,13 +2,26 @@
 # Builds earlier releases from git history, and tests today's code against them. Sourced by ./dev,
 # with which it shares variables.
 
+list_releases() {
+  grep '^[0-9a-f]' "$root/tests/released/releases.txt"
+}
+
+# Fails, and gives the remedy, unless git history has every release.
+have_releases() {
+  local commit
+  need git
+  for commit in $(list_releases); do
+    if ! git -C "$root" cat-file -e "$commit^{commit}" 2>/dev/null; then
+      say "git history lacks the release $commit. In a shallow clone, run 'git fetch --unshallow';" \
+        "in a copy with no history, clone the repository"
+      return 1
+    fi
+  done
+}
+
 # extract_release COMMIT FOLDER
 extract_release() {
   [[ ! -d $2 ]] || return 0
-  need git
-  git -C "$root" cat-file -e "$1^{commit}" 2>/dev/null ||
-    die "git history lacks the release $1. In a shallow clone, run \`git fetch --unshallow\`;" \
-      "in a copy with no history, clone the repository"
   rm -rf "$2.new"
   mkdir -p "$2.new"
   git -C "$root" archive "$1" | tar -x -C "$2.new"
@@ -27,15 +40,15 @@ build_peer() {
 # build_releases [module]: each release's library, command and peer, and if asked its Python package.
 # Exports their folders, oldest first, as $TENSORWIRE_TEST_RELEASES.
 build_releases() {
-  local commits commit folder folders=() options=() targets=(perf/tensorwire)
+  local commit folder folders=() options=() targets=(perf/tensorwire)
+  have_releases || exit 1
   need_build_tools "${command_packages[@]}"
   if [[ $# -gt 0 ]]; then
     need_python_module_tools
     options=("${python_module[@]}")
     targets+=(python-package)
   fi
-  mapfile -t commits < <(grep '^[0-9a-f]' "$root/tests/released/releases.txt")
-  for commit in "${commits[@]}"; do
+  for commit in $(list_releases); do
     folder=$build_root/released/${commit:0:7}
     extract_release "$commit" "$folder/source"
     # Releases may share a soname, and Meson's tests have today's library in LD_LIBRARY_PATH. That
@@ -51,8 +64,11 @@ build_releases() {
   export TENSORWIRE_TEST_RELEASES
 }
 
-command_build-released() {
-  build_releases module
+# For suites that have other tests to run. Without history, those of the releases skip.
+build_releases_if_known() {
+  if have_releases; then
+    build_releases
+  fi
 }
 
 suite_released() {

@@ -1,4 +1,4 @@
-"""Runs each case of wire_test.cpp that needs no device. It is C++ so that a guest can run it too."""
+"""Runs the cases of wire_test.cpp that need no device. That is C++ so that a guest can run it."""
 
 import os
 

@@ -95,11 +95,21 @@ CommandLine with_settings(const CommandLine& settings, const CommandLine& words)
   return line;
 }
 
+// Starts a short run that checks every byte.
+Program perf(const CommandLine& settings, const std::string& command, const std::string& address,
+             CommandLine words) {
+  // An RDMA rail's trial gets half of the wait.
+  words.insert(words.begin(), {command, "perf", "--connect", address, "--wait", "60", "--seconds",
+                               "0.001", "--verify", "--json"});
+  return Program(with_settings(settings, words));
+}
+
 class Releases : public testing::Test {
  protected:
   void SetUp() override {
     if (pairings().empty()) {
-      GTEST_SKIP() << "TENSORWIRE_TEST_RELEASES is not set; ./dev builds the releases and sets it";
+      GTEST_SKIP() << "TENSORWIRE_TEST_RELEASES names no release. With git history, ./dev sets it "
+                      "for the suites released, rdma and cuda";
     }
   }
 
@@ -165,16 +175,25 @@ class Wire : public Releases, public testing::WithParamInterface<Way> {
   }
 };
 
-TEST_P(Wire, TheCommandVerifiesMessagesGetsAndPuts) {
+TEST_P(Wire, TheCommandVerifiesEveryByte) {
   const Way& way = GetParam();
+  std::vector<CommandLine> runs;
+  for (const char* test : {"latency", "bandwidth", "get", "put"}) {
+    runs.push_back({"--test", test, "--channel", way.channel});
+  }
+  // Under emulation each connection takes seconds, and timing a GPU of the client's takes a minute.
+  if (way.channel == "verbs") {
+    runs.resize(1);
+  } else if (way.channel == "gpudirect") {
+    runs = {{"--test", "get", "--memory", "region", "--peer-memory", "cuda-region:0"}};
+  }
   with_each_server(settings(), [&](const std::string& command, const std::string& address) {
-    for (const char* test : {"latency", "bandwidth", "get", "put"}) {
-      SCOPED_TRACE(test);
-      Program perf(with_settings(
-          settings(), {command, "perf", "--connect", address, "--test", test, "--transport",
-                       way.transport, "--channel", way.channel, "--size", "300001", "--tensors",
-                       "2", "--seconds", "0.001", "--verify", "--json"}));
-      EXPECT_TRUE(perf.exits_with(0, {R"("transport":")" + way.transport + '"',
+    for (CommandLine words : runs) {
+      SCOPED_TRACE(words[1]);
+      words.insert(words.end(),
+                   {"--transport", way.transport, "--size", "300001", "--tensors", "2"});
+      EXPECT_TRUE(perf(settings(), command, address, words)
+                      .exits_with(0, {R"("transport":")" + way.transport + '"',
                                       R"("channel":")" + way.channel + '"', R"("verified":true)"}));
     }
   });
@@ -224,10 +243,9 @@ TEST_F(Host, HeartbeatsKeepAnIdlePipeUp) {
 
 TEST_F(Host, WithNothingConfiguredTheCommandTakesShmAndItsCheckPasses) {
   with_each_server({}, [](const std::string& command, const std::string& address) {
-    Program perf(with_settings({}, {command, "perf", "--connect", address, "--size", "8",
-                                    "--seconds", "0.001", "--verify", "--json"}));
-    EXPECT_TRUE(perf.exits_with(
-        0, {R"("transport":"shm")", R"("channel":"inline")", R"("verified":true)"}));
+    Program run = perf({}, command, address, {"--size", "8"});
+    EXPECT_TRUE(
+        run.exits_with(0, {R"("transport":"shm")", R"("channel":"inline")", R"("verified":true)"}));
     EXPECT_TRUE(Program(with_settings({}, {command, "check", address, "--json"}))
                     .exits_with(0, {R"("shm","result":"works")", R"("tcp","result":"works")",
                                     R"("lanes","result":"works")"}));
@@ -257,10 +275,9 @@ TEST_F(Rdma, TheCommandPrintsTheReleasedFieldsOfPortsAndRails) {
             .exits_with(0, {R"("rdma_ports":[{)", R"("device":)", R"("port":)", R"("link_layer":)",
                             R"("state":)", R"("gbit_per_s":)", R"("numa_node":)", R"("gid_index":)",
                             R"("gid":)", R"("gid_type":)", R"("usable":true)"}));
-    Program perf(
-        with_settings({}, {command, "perf", "--connect", address, "--transport", "verbs", "--test",
-                           "latency", "--size", "8", "--seconds", "0.001", "--verify", "--json"}));
-    EXPECT_TRUE(perf.exits_with(
+    Program run =
+        perf({}, command, address, {"--transport", "verbs", "--test", "latency", "--size", "8"});
+    EXPECT_TRUE(run.exits_with(
         0,
         {R"("verified":true)", R"("rails":[{)", R"("port":)", R"("peer_port":)", R"("method":)",
          R"("up":true)", R"("failures":0)", R"("frame_bytes_sent":)", R"("frame_bytes_received":)",
