@@ -82,8 +82,9 @@ configure_sanitized() {
   # Optimising would cost the compiler more time than it saved the tests.
   # -g1 is enough for reports to name lines. Warnings are not errors here, since
   # instrumented code gives false ones.
-  configure "$build_root/$1" "${@:3}" -Doptimization=0 -Ddebug=false \
-    "-Db_sanitize=$2" -Db_lundef=false '-Dcpp_args=-g1 -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS'
+  unity_size=$(if_brief "$one_unit") configure "$build_root/$1" "${@:3}" -Doptimization=0 \
+    -Ddebug=false "-Db_sanitize=$2" -Db_lundef=false \
+    '-Dcpp_args=-g1 -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS'
   # The optimised build runs the long searches.
   export TENSORWIRE_TEST_SEEDS=${TENSORWIRE_TEST_SEEDS:-40}
 }

@@ -56,9 +56,21 @@ have_package() {
   esac
 }
 
+# in_turn NAME COMMAND...: CI runs several ./dev at once, and two must not install the same thing.
+in_turn() {
+  {
+    flock 9
+    "${@:2}"
+  } 9>"$build_root/.$1.lock"
+}
+
 # need PACKAGE...: installs the missing ones with apt, or lists them and exits.
 need() {
-  local package missing=() as_root=()
+  in_turn packages install_packages "$@"
+}
+
+install_packages() {
+  local package missing=() as_root=() updated=$build_root/.apt-updated
   for package in "$@"; do
     have_package "$package" || missing+=("$package")
   done
@@ -71,8 +83,14 @@ need() {
     as_root=(sudo)
   fi
   say "installing with ${as_root[*]:+sudo }apt-get: ${missing[*]}"
-  # One stale source fails the update, and need not stop the installation.
-  "${as_root[@]}" apt-get update -qq || say "apt-get update failed; trying the lists at hand"
+  if [[ -z $(find "$updated" -mmin -60 2>/dev/null) ]]; then
+    if "${as_root[@]}" apt-get update -qq; then
+      touch "$updated"
+    else
+      # One stale source fails the update, and need not stop the installation.
+      say "apt-get update failed; trying the lists at hand"
+    fi
+  fi
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -qq --no-install-recommends -o DPkg::Lock::Timeout=120 "${missing[@]}"
 }
@@ -80,13 +98,17 @@ need() {
 # need_environment FOLDER REQUIREMENT...: a virtual environment that holds exactly these. It is made
 # by $interpreter, or else by python3.
 need_environment() {
+  in_turn "${1##*/}" make_environment "$@"
+}
+
+make_environment() {
   local folder=$1 stamp="${interpreter:-} ${*:2}"
   shift
   [[ $(cat "$folder/requirements" 2>/dev/null) != "$stamp" ]] || return 0
   [[ -n ${interpreter:-} ]] || need python3 python3-venv
   say "installing with pip, into $folder: $*"
   "${interpreter:-python3}" -m venv --clear "$folder"
-  "$folder/bin/pip" install --quiet --disable-pip-version-check "$@"
+  "$folder/bin/pip" install --quiet --disable-pip-version-check --no-compile "$@"
   echo "$stamp" >"$folder/requirements"
 }
 

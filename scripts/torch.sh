@@ -11,7 +11,10 @@ torch_backend=$build_root/torch-backend
 
 # Fails, with no message, if there is neither an environment nor micromamba to make one.
 need_torch() {
-  [[ -z ${DEV_TORCH_PREFIX:-} ]] || return 0
+  [[ -n ${DEV_TORCH_PREFIX:-} ]] || in_turn torch install_torch
+}
+
+install_torch() {
   local wanted=(python=3.13 pytorch-cpu=2.14 numpy pip pytest tqdm)
   [[ $(cat "$torch_prefix/requirements" 2>/dev/null) != "${wanted[*]}" ]] || return 0
   have_program micromamba || return 1
@@ -36,6 +39,7 @@ build_torch_backend() {
   say "building integrations/torch, which takes a minute or two at first"
   printf '[build]\nbuild_base=%s\n[egg_info]\negg_base=%s\n' "$build_root/setuptools" \
     "$build_root" >"$settings"
+  if_brief $'[build_ext]\nunity_size='"$one_unit" >>"$settings"
   rm -rf "$build_root"/setuptools/lib.*
   CXXFLAGS="${CXXFLAGS:-} $(if_brief -O0)" DIST_EXTRA_CONFIG=$settings \
     install_beside "$torch_python" "$torch_backend" \

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import ClassVar
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -27,7 +28,6 @@ OPTIONS = (
     "examples=disabled",
     "tests=disabled",
     "unity=on",
-    "unity_size=14",
 )
 
 
@@ -47,11 +47,21 @@ def cuda_options() -> list[str]:
 
 
 class BuildWithMeson(build_ext):  # type: ignore[misc, unused-ignore]
+    user_options: ClassVar = [
+        *build_ext.user_options,
+        ("unity-size=", None, "how many sources to compile as one unit"),
+    ]
+
+    def initialize_options(self) -> None:
+        super().initialize_options()
+        self.unity_size = "14"
+
     def build_extension(self, ext: Extension) -> None:
         if missing := [name for name in ("meson", "ninja") if not shutil.which(name)]:
             sys.exit(f"tensorwire_torch needs {' and '.join(missing)}; see docs/pytorch.md")
         built_for = f"{torch.__version__} {torch.version.git_version}"
-        options = [f"-D{option}" for option in (*OPTIONS, *cuda_options())]
+        chosen = (*OPTIONS, f"unity_size={self.unity_size}", *cuda_options())
+        options = [f"-D{option}" for option in chosen]
         # Meson reads these once, so each set of them has a build of its own.
         variables = [os.environ.get(name, "").strip() for name in ("CXX", "CXXFLAGS", "LDFLAGS")]
         inputs = repr([built_for, torch.__file__, options, variables])
