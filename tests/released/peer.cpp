@@ -107,32 +107,39 @@ class Conversation {
   // Of 64 KiB each, these are twice the credit that a writer starts with.
   static constexpr std::uint32_t flood_messages = 128;
 
+  // Each field also comes without the others, so that no two of their bits could change places.
+  static std::vector<Tensor> described_tensors(const void* data) {
+    return {{data, 24, "bias", dtypes::uint32, shape, {}, nullptr, Device{}},
+            {.data = data, .length = 24, .name = "bias"},
+            {.data = data, .length = 24, .dtype = dtypes::uint32},
+            {.data = data, .length = 24, .dtype = dtypes::uint32, .shape = shape},
+            {.data = data, .length = 24, .target = Device{}},
+            {.data = data, .length = 24}};
+  }
+
   void write_every_field() {
     const std::vector<std::uint32_t> words = pattern(1, 6);
-    const std::array<Tensor, 2> tensors = {{{.data = words.data(),
-                                             .length = 24,
-                                             .name = "bias",
-                                             .dtype = dtypes::uint32,
-                                             .shape = shape,
-                                             .target = Device{}},
-                                            {}}};
+    const std::vector<Tensor> tensors = described_tensors(words.data());
     EXPECT_OK(pipe_.write({.metadata = "step 7", .tensors = tensors}, patiently()));
     const Tensor astray{.data = words.data(), .length = 24, .target = Device{DeviceType::cuda, 99}};
     EXPECT_CODE(invalid_device, pipe_.write({.tensors = {&astray, 1}}, patiently()));
   }
 
   void read_every_field() {
+    const std::vector<Tensor> sent = described_tensors(nullptr);
     const Descriptor descriptor = VALUE_OF(pipe_.read_descriptor(patiently()));
-    EXPECT(descriptor.metadata().text() == "step 7" && descriptor.tensors().size() == 2);
-    const TensorInfo& full = descriptor.tensors()[0];
-    EXPECT(full.length == 24 && full.name == "bias" && full.dtype == dtypes::uint32);
-    EXPECT(std::ranges::equal(full.shape.value(), shape) && full.target == Device{});
-    const TensorInfo& bare = descriptor.tensors()[1];
-    EXPECT(bare.length == 0 && bare.name.empty() && !bare.dtype && !bare.shape && !bare.target);
-    std::vector<std::uint32_t> words(6);
-    const std::array<Buffer, 2> buffers = {{{.data = words.data(), .length = 24}, {}}};
+    EXPECT(descriptor.metadata().text() == "step 7" && descriptor.tensors().size() == sent.size());
+    std::vector<std::vector<std::uint32_t>> arrived(sent.size(), std::vector<std::uint32_t>(6));
+    std::vector<Buffer> buffers;
+    for (std::size_t i = 0; i < sent.size(); ++i) {
+      const TensorInfo& info = descriptor.tensors()[i];
+      EXPECT(info.length == 24 && info.name == sent[i].name && info.dtype == sent[i].dtype);
+      EXPECT(std::ranges::equal(info.shape.value_or(Shape{}), sent[i].shape.value_or(Shape{})));
+      EXPECT(info.source == Device{} && info.target == sent[i].target);
+      buffers.push_back({.data = arrived[i].data(), .length = 24});
+    }
     EXPECT_OK(pipe_.read(buffers, patiently()));
-    EXPECT(words == pattern(1, 6));
+    EXPECT(arrived == std::vector(sent.size(), pattern(1, 6)));
   }
 
   void write_past_the_credit() {
