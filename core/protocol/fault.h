@@ -23,9 +23,10 @@ class Fault {
   [[nodiscard]] std::string_view cause() const noexcept {
     return std::string_view(status_.message()).substr(cause_start_);
   }
+  [[nodiscard]] bool was_given_up() const noexcept { return !lasting_.ok(); }
   /// Whether the peer ended the pipe. If so, what it had sent whole is still good.
   [[nodiscard]] bool came_from_peer() const noexcept {
-    return lasting_.ok() && (status_.code() == Code::closed || status_.code() == Code::peer_lost);
+    return !was_given_up() && (status_.code() == Code::closed || status_.code() == Code::peer_lost);
   }
 
   /// Such as "worker3 at 10.0.0.7:7400". Already escaped.

@@ -39,6 +39,10 @@ class Receiver final : private FetchOwner {
   [[nodiscard]] bool hungry() const noexcept { return !askers_.empty() || filling_ != nullptr; }
 
   [[nodiscard]] std::uint64_t messages() const noexcept { return next_id_; }
+  /// Those of them whose inline bytes have all reached this process.
+  [[nodiscard]] std::uint64_t whole_messages() const noexcept {
+    return next_id_ - (inline_left_ > link_.input().peek_buffered().size() ? 1 : 0);
+  }
   [[nodiscard]] bool credit_due() const noexcept { return answered_cost_ >= window_ / 4; }
   void return_credit();
 

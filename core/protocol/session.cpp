@@ -180,7 +180,7 @@ void Session::advance_close() {
 
 /// Without one, a frozen or dying peer cannot be told from one that holds the messages.
 bool Session::needs_receipt() const noexcept {
-  return (features_ & feature::receipts) != 0 && sender_.messages() != 0;
+  return has(feature::receipts) && sender_.messages() != 0;
 }
 
 /// For a peer that is lost after the `close` frame has left: whether it had done what that asks.
@@ -235,8 +235,9 @@ void Session::sweep(Sweep& sweep) noexcept {
         waiter->status = expiry_of(fault_, waiter->verb, code);
         receiver_.fail_gated(waiter->status);
       } else if (code != Code::ok && phase_ != Phase::ended) {
-        const Status expiry = expiry_of(
-            waiter->verb, code, " before the peer had all that was written, so it was aborted");
+        const Status expiry = expiry_of(waiter->verb, code,
+                                        " before its transfers had ended and the peer had all that "
+                                        "was written, so it was aborted");
         waiter->status = fault_.describe(code, expiry.message());
         fault_.give_up(Code::cancelled, Code::peer_lost, expiry.message());
       }
@@ -252,7 +253,7 @@ void Session::sweep(Sweep& sweep) noexcept {
 
 /// Gives whether the fault has ended only the connection, and left the session dialling again.
 bool Session::reject_connection() noexcept {
-  if ((phase_ != Phase::greeting && phase_ != Phase::proving) ||
+  if ((phase_ != Phase::greeting && phase_ != Phase::proving) || fault_.was_given_up() ||
       !is_rejection(fault_.status().code()) ||
       !host_.take_rejection({fault_.status().code(), fault_.cause()})) {
     return false;
@@ -317,7 +318,7 @@ void Session::say_farewell() noexcept {
     if (output_.idle() && phase_ != Phase::greeting) {
       output_.control({.type = FrameType::fail,
                        .flags = static_cast<std::uint16_t>(status.code()),
-                       .argument = receiver_.messages()},
+                       .argument = receiver_.whole_messages()},
                       reason_bytes(fault_.cause()));
       output_.stage_control();
       output_.drain();

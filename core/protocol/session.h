@@ -50,7 +50,11 @@ class Session {
   [[nodiscard]] std::uint64_t arrivals() const noexcept { return frames_ + receiver_.messages(); }
   [[nodiscard]] const Fault& fault() const noexcept { return fault_; }
   [[nodiscard]] std::vector<Path> paths() const { return paths_.report(); }
+  /// Whether both ends have the feature.
+  [[nodiscard]] bool has(Features feature) const noexcept { return (features_ & feature) != 0; }
 
+  /// Replaces that of the set-up, for the next connection.
+  void set_nonce(const std::optional<Nonce>& nonce) noexcept { hello_.nonce = nonce; }
   void attach(Transport& socket) noexcept;
   /// Takes any request but `accept`. What it gives to send may wait until `flush`.
   void start(Request& request) noexcept;

@@ -280,7 +280,7 @@ void Session::on_control_frame(Bytes body) {
     case FrameType::move:
       return link_.move_input(header_.path);
     case FrameType::close:
-      if ((features_ & feature::receipts) != 0) {
+      if (has(feature::receipts)) {
         link_.socket().send_receipt();
       }
       return fault_.raise(Code::closed, "the peer closed it");

@@ -69,7 +69,7 @@ class Transport {
 
   /// While they are held, what is written need not end a frame, and no heartbeat may follow it.
   virtual void hold_beats(bool /*held*/) {}
-  /// Sends a receipt at once, if it is between frames and has room.
+  /// Sends a receipt at once; or else ends the stream, if it is inside a frame or has no room.
   virtual void send_receipt() {}
   /// Nothing more is written, heartbeats included. With `show`, the peer sees the stream end, while
   /// input goes on. Gives false, having done nothing, while it still holds bytes back.

@@ -30,14 +30,26 @@ class DialFailures {
   }
   [[nodiscard]] bool empty() const noexcept { return failures_.empty(); }
 
-  /// Whether what answers there is not the peer, so that trying again is of no use.
+  /// Whether what answers there is not the peer, so that trying again is of no use. Another kind of
+  /// server speaks only for its own address of a name, unless the name is this host's.
   [[nodiscard]] bool rules_out(std::size_t target) const noexcept {
-    return std::any_of(failures_.begin(), failures_.end(), [&](const Failure& failure) {
+    bool some_foreign = false;
+    bool all_foreign = true;
+    for (const Failure& failure : failures_) {
       const Code code = failure.status.code();
-      return failure.target == target &&
-             (code == Code::protocol_error || code == Code::incompatible_version ||
-              code == Code::unauthenticated);
-    });
+      const bool foreign = code == Code::protocol_error;
+      if (failure.target != target) {
+        continue;
+      }
+      if (code == Code::incompatible_version || code == Code::unauthenticated ||
+          (foreign &&
+           (failure.address.starts_with("127.0.0.1:") || failure.address.starts_with("[::1]:")))) {
+        return true;
+      }
+      some_foreign = some_foreign || foreign;
+      all_foreign = all_foreign && foreign;
+    }
+    return some_foreign && all_foreign;
   }
   [[nodiscard]] bool rules_out_all() const noexcept {
     for (std::size_t target = 0; target < targets_; ++target) {

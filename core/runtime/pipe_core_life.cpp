@@ -29,7 +29,6 @@ Session::Setup make_setup(const Settings& settings, std::string_view address, bo
           .paths = settings.paths,
           .peer_timeout = settings.options.peer_timeout.value_or(std::chrono::seconds(0)),
           .key = settings.key ? &*settings.key : nullptr,
-          .nonce = settings.key ? make_nonce() : std::nullopt,
           .features = feature::all};
 }
 
@@ -98,6 +97,7 @@ void PipeCore::attach(Fd socket, bool is_unix) noexcept {
   sweep_at(hello_by_);
   try {
     socket_ = make_socket_transport(*this, std::move(socket), is_unix);
+    session_.set_nonce(context().settings().key ? make_nonce() : std::nullopt);
     session_.attach(*socket_);
   } catch (const std::bad_alloc&) {
     session_.abort(out_of_memory());
@@ -115,7 +115,7 @@ Status PipeCore::admitted(std::chrono::milliseconds timeout) {
     listener_->on_admitted(*this);
   }
   dialer_.reset();
-  return socket_->start_beating(heartbeat_interval(timeout));
+  return socket_->start_beating(heartbeat_interval(timeout), session_.has(feature::receipts));
 }
 
 bool PipeCore::hand_over(const LaneOpening& opening) {

@@ -24,7 +24,7 @@ class SocketTransport : public Transport {
   /// The descriptor that came with the bytes read so far, if any.
   virtual Fd take_attached() = 0;
   /// As `Pulse::add`.
-  virtual Status start_beating(Duration interval) = 0;
+  virtual Status start_beating(Duration interval, bool gives_receipts) = 0;
   [[nodiscard]] virtual std::uint64_t bytes_received() const noexcept = 0;
 };
 

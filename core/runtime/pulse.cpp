@@ -43,7 +43,7 @@ void Pulse::wake_at(TimePoint time) noexcept {
   ::timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
 }
 
-Status Pulse::add(Heart& heart, const Fd& socket, Duration interval) {
+Status Pulse::add(Heart& heart, const Fd& socket, Duration interval, bool gives_receipts) {
   if (!thread_.joinable()) {
     thread_ = start_thread("tensorwire-beat", [this] { run(); });
     if (!thread_.joinable()) {
@@ -52,20 +52,20 @@ Status Pulse::add(Heart& heart, const Fd& socket, Duration interval) {
   }
   const TimePoint next = interval != Duration() ? next_multiple(Clock::now(), interval) : never;
   const std::lock_guard lock(mutex_);
-  hearts_[&heart] = {interval, next};
+  hearts_[&heart] = {interval, next, socket.get()};
   if (next < wake_at_) {
     wake_at(next);
   }
   epoll_event event{.events = EPOLLRDHUP | EPOLLONESHOT, .data = {.ptr = &heart}};
-  return ::epoll_ctl(events_.get(), EPOLL_CTL_ADD, socket.get(), &event) == 0
+  return !gives_receipts || ::epoll_ctl(events_.get(), EPOLL_CTL_ADD, socket.get(), &event) == 0
              ? Status()
              : os_error(Code::resource_exhausted, "cannot watch a socket", errno);
 }
 
-void Pulse::remove(Heart& heart, const Fd& socket) noexcept {
+void Pulse::remove(Heart& heart) noexcept {
   const std::lock_guard lock(mutex_);
-  if (hearts_.erase(&heart) != 0) {
-    ::epoll_ctl(events_.get(), EPOLL_CTL_DEL, socket.get(), nullptr);
+  if (const auto entry = hearts_.extract(&heart)) {
+    ::epoll_ctl(events_.get(), EPOLL_CTL_DEL, entry.mapped().socket, nullptr);
   }
 }
 

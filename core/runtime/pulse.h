@@ -33,14 +33,15 @@ class Pulse {
 
   Status open();
   /// Beats at this interval, or never if that is zero. Starts the thread, the first time.
-  Status add(Heart& heart, const Fd& socket, Duration interval);
+  Status add(Heart& heart, const Fd& socket, Duration interval, bool gives_receipts);
   /// On return, it is not being called.
-  void remove(Heart& heart, const Fd& socket) noexcept;
+  void remove(Heart& heart) noexcept;
 
  private:
   struct Rhythm {
     Duration interval;
     TimePoint next;
+    int socket;
   };
 
   void wake_at(TimePoint time) noexcept;

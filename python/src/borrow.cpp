@@ -1,8 +1,11 @@
 #include "borrow.h"
 
 #include <nanobind/ndarray.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstring>
 #include <span>
 
@@ -17,8 +20,18 @@ namespace {
 /// DLPack's number for CUDA's legacy default stream, which the library calls null.
 constexpr int legacy_stream = 1;
 
-/// Linux maps nothing in the first page. An address there is an offset from a null pointer.
-constexpr std::uintptr_t least_address = 4096;
+/// Whether this is an offset from a null pointer, as a view of freed storage is. Linux puts nothing
+/// so low but a program and its heap, so other addresses cost no system call.
+bool is_offset_from_null(std::byte* data) {
+  constexpr std::uintptr_t largest_offset = std::uintptr_t{1} << 38;
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  if (address >= largest_offset || (address >= reinterpret_cast<std::uintptr_t>(&PyType_Type) &&
+                                    address < reinterpret_cast<std::uintptr_t>(::sbrk(0)))) {
+    return false;
+  }
+  // With MS_ASYNC, this only checks that the page is mapped.
+  return ::msync(data - address % ::getpagesize(), 1, MS_ASYNC) != 0 && errno == ENOMEM;
+}
 
 /// In bytes. Empty means C order.
 using Strides = std::span<const std::int64_t>;
@@ -79,7 +92,7 @@ void swap_bytes(const Array& array) {
 
 /// Makes the array contiguous and little-endian, or refuses it.
 void normalise(Array& array, Strides strides, std::int64_t item_size, bool big_endian, Use use) {
-  if (array.nbytes != 0 && reinterpret_cast<std::uintptr_t>(array.data) < least_address) {
+  if (array.nbytes != 0 && array.device == Device{} && is_offset_from_null(array.data)) {
     refuse("the tensor has elements, but no memory for them");
   }
   const bool contiguous = is_contiguous(array, strides, item_size);

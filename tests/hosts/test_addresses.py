@@ -1,6 +1,7 @@
 """What a listener advertises, and how a client reaches it."""
 
 import re
+import sys
 import time
 
 import pytest
@@ -143,6 +144,26 @@ def many_addresses(pair):
     if len(ordered) == 1:
         pytest.skip("this C library gives one address for a name: /etc/host.conf lacks 'multi on'")
     return ordered
+
+
+def test_another_server_at_one_address_of_a_name_does_not_rule_out_the_rest(pair, many_addresses):
+    foreign, _refusing, late = many_addresses
+    program = f"""
+import socket
+listener = socket.create_server(("{foreign}", {PORT}))
+while True:
+    print(flush=True)
+    (connection := listener.accept()[0]).send(b"HTTP/1.1 400 Bad Request")
+"""
+    web_server = pair[0].start(sys.executable, "-c", program)
+    web_server.read_line()
+    server, client = map(Probe, pair)
+    client.begin("connect", f"service:{PORT}", 20)
+    for _ in range(2):
+        web_server.read_line()
+    server.listen(f"{late}:{PORT}")
+    server.do("accept")
+    client.result()
 
 
 def test_a_name_is_tried_past_a_silent_address_and_a_refusing_one(network, pair, many_addresses):

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 
+import numpy
 import pytest
 import tensorwire
 from support import Pair, cross
@@ -89,6 +90,13 @@ def test_a_tensor_inside_vmap(pair: Pair):
 
 def test_a_buffer_at_an_offset_from_null(pair: Pair):
     expect_refusals(pair, ((ctypes.c_float * 8) * 2).from_address(64), "no memory")
+
+
+def test_a_view_of_freed_storage_that_came_through_another_library(pair: Pair):
+    whole = torch.ones(1000, 8)
+    view = whole[-2:]
+    whole.untyped_storage().resize_(0)
+    expect_refusals(pair, numpy.from_dlpack(view), "no memory")
 
 
 def test_a_view_whose_storage_is_freed_after_it_was_made(pair: Pair):

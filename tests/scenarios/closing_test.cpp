@@ -173,6 +173,48 @@ TEST_F(ClosingToARawPeer, AResetFailsItEvenIfTheHeartbeatThreadIsToldFirst) {
   EXPECT_TRUE(fails_with(closed.wait(), Code::peer_lost, {"reset"}));
 }
 
+TEST_F(ClosingToARawPeer, AnAbortCountsOnlyMessagesThatArrivedWhole) {
+  peer.greet(0, gives_receipts);
+  pipe = served.accept();
+  const std::string head = raw::pack(0, 100ULL, '\0');
+  const std::string message =
+      raw::frame({.type = raw::Type::message, .argument = 1ULL << 32 | head.size()},
+                 head + std::string(100, 'x'));
+  peer.send(message + message.substr(0, message.size() - 1));
+  require(pipe.read_descriptor(patiently()).status(), "read_descriptor");
+  require(pipe.read_descriptor(patiently()).status(), "read_descriptor");
+  pipe.abort();
+  EXPECT_EQ(peer.await(raw::Type::fail).argument, 1U);
+}
+
+TEST_F(ClosingToARawPeer, OneThatHasNoReceiptsIsSentNone) {
+  peer.greet();
+  pipe = served.accept();
+  ::shutdown(peer.socket().fd(), SHUT_WR);
+  EXPECT_FALSE(
+      contains(peer.receive_to_end(), {raw::frame({.type = raw::Type::beat, .flags = 1})}));
+}
+
+TEST(Receipt, ComesFromALoopThatLeftWithItsSocketFull) {
+  const TemporaryFolder folder;
+  for (const std::string& address : {std::string("127.0.0.1:0"), "unix:" + folder.path("socket")}) {
+    Context closer({.mode = Mode::poll, .transports = "tcp"});
+    Context away({.mode = Mode::poll, .transports = "tcp"});
+    const Listener listener = *away.listen(address);
+    const Pipe pipe = closer.connect(listener.address());
+    Result<Pipe> accepted = Status(Code::timed_out, "not yet");
+    ASSERT_TRUE(eventually([&] {
+      accepted = accepted ? accepted : listener.accept({check_interval()});
+      return pipe.wait_connected({check_interval()}) && accepted;
+    }));
+    const std::string metadata(12 * mib, 'm');
+    accepted->write({metadata}, nullptr);
+    require(pipe.write({"last"}, patiently()), "write");
+    EXPECT_TRUE(is_ok(pipe.close({patience() / 10})));
+    EXPECT_EQ(accepted->read_descriptor(patiently())->metadata().text(), "last");
+  }
+}
+
 TEST_F(ClosingToARawPeer, OneThatGivesNoReceiptsNeedOnlyBeReached) {
   close("");
   EXPECT_TRUE(is_ok(closed.wait()));

@@ -99,6 +99,21 @@ TEST_F(AddressList, SoDoesItsDeadline) {
                           other.address() + ": the peer did not finish the handshake"}));
 }
 
+TEST_F(AddressList, ItsDeadlineHoldsWhileOneIsSilentAndAnotherHadTheWrongSecret) {
+  const std::string refusing = listener.address();
+  listener.close();
+  const Pipe pipe = connect({strangers_listener.address(), other.address(), refusing},
+                            {.deadline = patience() / 20});
+  EXPECT_TRUE(fails_with(pipe.wait_connected(patiently()), Code::unauthenticated,
+                         {other.address() + ": the peer did not finish the handshake"}));
+}
+
+TEST_F(AddressList, EachConnectionHasANonceOfItsOwn) {
+  const Pipe pipe = connect({other.address()}, patiently());
+  const std::string first = other.accept().receive_hello();
+  EXPECT_NE(other.accept().receive_hello(), first);
+}
+
 TEST(SlowClient, ConnectsEveryPipeThoughTheListenerGaveUpOnSome) {
   constexpr std::size_t count = 300;
   Log log;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <utility>
 
 #include "core/protocol/wire.h"
 #include "platform/socket.h"
@@ -88,12 +89,15 @@ int Outlet::error_taken() noexcept {
   return error_taken_;
 }
 
-/// With nothing in the reserve. It is dropped if none of it fits in the socket.
-void Outlet::send_beat(std::uint16_t flags) noexcept {
+/// With nothing in the reserve. It is dropped if none of it fits in the socket, and then this gives
+/// false.
+bool Outlet::send_beat(std::uint16_t flags) noexcept {
   const FrameHeader frame{.type = FrameType::beat, .flags = flags};
   std::memcpy(reserve_.data(), &frame, sizeof frame);
   push_reserve(reserved_ = sizeof frame);
-  reserved_ %= sizeof frame;
+  const bool begun = reserved_ != sizeof frame;
+  reserved_ = begun ? reserved_ : 0;
+  return begun;
 }
 
 void Outlet::beat() noexcept {
@@ -107,11 +111,12 @@ void Outlet::beat() noexcept {
 
 void Outlet::send_receipt() noexcept {
   const std::lock_guard lock(mutex_);
-  if (between_frames_ && reserved_ != 0) {
-    push_reserve(reserved_);
+  if (std::exchange(stopped_, true)) {
+    return;
   }
-  if (between_frames_ && reserved_ == 0) {
-    send_beat(receipt_flag);
+  // Where no frame can go, the stream's end says the same, and the peer wants no more of it.
+  if (!between_frames_ || reserved_ != 0 || !send_beat(receipt_flag) || reserved_ != 0) {
+    ::shutdown(socket_.get(), SHUT_WR);
   }
 }
 

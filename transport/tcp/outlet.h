@@ -46,7 +46,7 @@ class Outlet final : public Pulse::Heart {
 
   void drop_front(std::size_t count) noexcept;
   void push_reserve(std::size_t count) noexcept;
-  void send_beat(std::uint16_t flags) noexcept;
+  bool send_beat(std::uint16_t flags) noexcept;
 
   const Fd& socket_;
   bool needs_flush_ = false;

@@ -44,10 +44,10 @@ class StreamSocket final : public SocketTransport {
     watcher_.watch({.read = true});
   }
 
-  ~StreamSocket() override { io_.pulse().remove(outlet_, fd_); }
+  ~StreamSocket() override { io_.pulse().remove(outlet_); }
 
-  Status start_beating(Duration interval) override {
-    return io_.pulse().add(outlet_, fd_, interval);
+  Status start_beating(Duration interval, bool gives_receipts) override {
+    return io_.pulse().add(outlet_, fd_, interval, gives_receipts);
   }
   void send_receipt() override { outlet_.send_receipt(); }
   bool end_output(bool show) override {
