@@ -1,6 +1,5 @@
 #include "tensorwire/pipe.h"
 
-#include "core/api/detachable_read.h"
 #include "core/api/devices.h"
 #include "core/api/one_sided.h"
 #include "core/api/submit.h"
@@ -264,9 +263,9 @@ void Pipe::read_descriptor(Callback<Result<Descriptor>> callback,
       filling(buffers));
 }
 
-std::optional<Status> detail::read_or_detach(const Pipe& pipe, std::span<const Buffer> buffers,
-                                             Deadline until, Callback<Status> rest) try {
-  PipeHandle* handle = Access::handle(pipe);
+std::optional<Status> Pipe::read_or_detach(std::span<const Buffer> buffers, Deadline until,
+                                           Callback<Status> rest) const try {
+  PipeHandle* handle = handle_.get();
   if (!is_usable(handle) || Loop::in_callback() != nullptr) [[unlikely]] {
     return explain_refusal(handle, Verb::read);
   }
@@ -277,13 +276,13 @@ std::optional<Status> detail::read_or_detach(const Pipe& pipe, std::span<const B
   }
   Submission submission(handle->core(), entry, Verb::read, {});
   filling(buffers)(submission, handle->core());
-  Outcome outcome;
+  detail::Outcome outcome;
   outcome.detach_at = until.time();
   outcome.rest = &rest;
   submission.wait(outcome);
   return outcome.rest != nullptr ? std::optional(std::move(outcome.status)) : std::nullopt;
 } catch (const std::bad_alloc&) {
-  return out_of_memory();
+  return detail::out_of_memory();
 }
 
 void Pipe::discard(Callback<Status> callback) const {

@@ -12,12 +12,16 @@ namespace tensorwire::detail {
 
 class ContextCore;
 
-/// Makes the public handles, whose constructors users cannot reach.
+/// The parts of the public handles that users cannot reach.
 struct Access {
   /// Takes over one reference.
   static Descriptor descriptor(DescriptorData* data) noexcept { return Descriptor(data); }
   static Pipe pipe(std::shared_ptr<PipeHandle> handle) noexcept { return Pipe(std::move(handle)); }
   static PipeHandle* handle(const Pipe& pipe) noexcept { return pipe.handle_.get(); }
+  static std::optional<Status> read_or_detach(const Pipe& pipe, std::span<const Buffer> buffers,
+                                              Deadline until, Callback<Status> rest) {
+    return pipe.read_or_detach(buffers, until, std::move(rest));
+  }
   static Listener listener(std::shared_ptr<ListenerHandle> handle) noexcept {
     return Listener(std::move(handle));
   }

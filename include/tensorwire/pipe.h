@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -129,6 +130,12 @@ class TENSORWIRE_API Pipe {
  private:
   friend struct detail::Access;
   explicit Pipe(std::shared_ptr<detail::PipeHandle> handle) noexcept : handle_(std::move(handle)) {}
+
+  /// For the Python package: a blocking `read` whose wait can end without ending the read. Gives
+  /// the read's status; or, once `until` has passed, nothing, and the read then ends in `rest` as
+  /// if that had been its callback. One at a time on a pipe.
+  [[nodiscard]] std::optional<Status> read_or_detach(std::span<const Buffer> buffers,
+                                                     Deadline until, Callback<Status> rest) const;
 
   std::shared_ptr<detail::PipeHandle> handle_;
 };

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/api/detachable_read.h"
+#include "core/protocol/access.h"
 
 namespace tensorwire::python {
 namespace {
@@ -163,7 +163,7 @@ Received Inbox::receive_fresh(Deadline deadline) {
   const Deadline until =
       on_main_thread() ? std::min(deadline.time(), Clock::now() + slice_length) : deadline;
   const std::optional<Status> status = without_gil(
-      [&] { return detail::read_or_detach(pipe_, buffers, until, spare_->callback()); });
+      [&] { return detail::Access::read_or_detach(pipe_, buffers, until, spare_->callback()); });
   if (status) [[likely]] {
     return finish(*status, std::move(arrays));
   }
