@@ -66,6 +66,12 @@ subdir('core')
 subdir('transport')
 subdir('channels')
 
+# Meson 1.0 asks for one object too many from a library whose sources fill their last unit exactly.
+unity_size = get_option('unity_size')
+if library_sources.length() % unity_size == 0
+  unity_size += 1
+endif
+
 exports = meson.current_source_dir() / 'packaging' / 'exports.map'
 tensorwire_lib = library(
   'tensorwire',
@@ -76,6 +82,7 @@ tensorwire_lib = library(
   gnu_symbol_visibility: 'inlineshidden',
   link_args: ['-Wl,--version-script=' + exports],
   link_depends: exports,
+  override_options: ['unity_size=@0@'.format(unity_size)],
   version: meson.project_version(),
   soversion: soversion,
   install: true,

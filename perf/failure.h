@@ -21,7 +21,7 @@ class UsageError : public Failure {
 };
 
 /// An exception's text for the user. It allocates nothing.
-inline const char* describe(const std::exception& error) noexcept {
+inline const char* explain(const std::exception& error) noexcept {
   return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ? "this host is out of memory"
                                                                 : error.what();
 }

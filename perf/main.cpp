@@ -271,7 +271,7 @@ int main(int argc, char** argv) {
     perf::print_error(error.what());
     return perf::exit_usage;
   } catch (const std::exception& error) {
-    perf::print_error(perf::describe(error));
+    perf::print_error(perf::explain(error));
     return perf::exit_failure;
   }
 }

@@ -76,7 +76,7 @@ class Server {
       });
     } catch (const std::exception& error) {
       workers_.pop_back();
-      turn_away(pipe, fmt::format("at the server: {}", describe(error)));
+      turn_away(pipe, fmt::format("at the server: {}", explain(error)));
     }
   }
 
@@ -95,7 +95,7 @@ class Server {
       run_session(endpoint, resources_);
     } catch (const std::exception& error) {
       if (!stopping_) {
-        report(endpoint.pipe, describe(error));
+        report(endpoint.pipe, explain(error));
       }
       endpoint.pipe.abort();
     }
