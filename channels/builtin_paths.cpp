@@ -3,12 +3,12 @@
 #include <array>
 
 #include "channels/cma/cma.h"
-#include "channels/gpu/gpu_paths.h"
+#include "channels/cuda/gpu_paths.h"
 #include "channels/lanes/lanes.h"
 #include "channels/local/local.h"
 #include "channels/mapped/mapped.h"
 #include "channels/stream/stream.h"
-#include "transport/neighbour/neighbour.h"
+#include "transport/shared/local_peer.h"
 #include "transport/shm/shm.h"
 #include "transport/verbs/verbs.h"
 

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "core/base/queue.h"
-#include "core/protocol/path.h"
+#include "core/path/path.h"
 
 namespace tensorwire::detail {
 

@@ -4,7 +4,7 @@
 #include <memory>
 #include <mutex>
 
-#include "core/protocol/path.h"
+#include "core/path/path.h"
 #include "platform/token.h"
 
 namespace tensorwire::detail {

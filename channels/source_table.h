@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/base/handle_table.h"
-#include "core/protocol/path.h"
+#include "core/path/path.h"
 
 namespace tensorwire::detail {
 

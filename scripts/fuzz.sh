@@ -14,9 +14,9 @@ build_fuzzer() {
   mkdir -p "$fuzz_root"
   (
     cd "$root" || exit
-    printf '#include "%s"\n' core/protocol/*.cpp core/base/status.cpp core/api/descriptor.cpp \
-      platform/{copy,error,cuda_absent}.cpp channels/copy_channel.cpp channels/stream/stream.cpp \
-      transport/shm/ring.cpp >"$fuzz_root/library.new"
+    printf '#include "%s"\n' core/{wire,session}/*.cpp core/path/{path_set,request}.cpp \
+      core/base/status.cpp platform/{copy,error,cuda_absent}.cpp channels/copy_channel.cpp \
+      channels/stream/stream.cpp transport/shm/ring.cpp >"$fuzz_root/library.new"
     printf '#include "%s"\n' tests/fuzz/*.cpp >"$fuzz_root/targets.new"
   )
   for file in "$fuzz_root"/{library,targets}; do

@@ -36,6 +36,11 @@ linter_clang-tidy() {
   cpp_files | xargs -0r python3 scripts/tidy.py "$build_root/lint"
 }
 
+linter_layers() {
+  need python3
+  cpp_files | xargs -0r python3 scripts/layers.py
+}
+
 linter_ruff() {
   need_python_tools
   local status=0

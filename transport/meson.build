@@ -1,5 +1,5 @@
 library_sources += files(
-  'neighbour/neighbour.cpp',
+  'shared/local_peer.cpp',
   'shm/ring.cpp',
   'shm/shm.cpp',
   'tcp/outlet.cpp',
@@ -7,13 +7,13 @@ library_sources += files(
 )
 if have_verbs
   library_sources += files(
-    'verbs/fabric.cpp',
-    'verbs/ports.cpp',
-    'verbs/queue_pair.cpp',
-    'verbs/rail.cpp',
-    'verbs/rail_plan.cpp',
-    'verbs/rails.cpp',
-    'verbs/rails_setup.cpp',
+    'shared/rails/fabric.cpp',
+    'shared/rails/ports.cpp',
+    'shared/rails/queue_pair.cpp',
+    'shared/rails/rail.cpp',
+    'shared/rails/rail_plan.cpp',
+    'shared/rails/rails.cpp',
+    'shared/rails/rails_setup.cpp',
     'verbs/verbs_transport.cpp',
     'verbs/write_ring.cpp',
   )

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "core/base/queue.h"
-#include "core/protocol/request.h"
-#include "core/runtime/pipe_io.h"
+#include "core/path/pipe_io.h"
+#include "core/path/request.h"
 #include "platform/address.h"
 
 namespace tensorwire::detail {

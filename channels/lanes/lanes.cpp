@@ -8,7 +8,7 @@
 
 #include "channels/lanes/lane.h"
 #include "channels/source_table.h"
-#include "core/runtime/lane_desk.h"
+#include "core/path/lane_desk.h"
 #include "platform/interfaces.h"
 #include "platform/socket.h"
 

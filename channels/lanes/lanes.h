@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/protocol/path.h"
+#include "core/path/path.h"
 
 namespace tensorwire::detail {
 

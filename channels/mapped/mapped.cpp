@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "channels/copy_channel.h"
-#include "transport/neighbour/neighbour.h"
+#include "transport/shared/local_peer.h"
 
 namespace tensorwire::detail {
 namespace {

@@ -3,7 +3,7 @@
 #include <array>
 #include <unordered_map>
 
-#include "transport/verbs/rails.h"
+#include "transport/shared/rails/rails.h"
 
 namespace tensorwire::detail {
 

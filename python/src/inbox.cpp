@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/protocol/access.h"
+#include "core/session/access.h"
 
 namespace tensorwire::python {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/protocol/transport.h"
+#include "core/wire/transport.h"
 
 namespace tensorwire::detail::testing {
 

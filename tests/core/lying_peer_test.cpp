@@ -4,7 +4,8 @@
 
 #include <random>
 
-#include "core/protocol/descriptor_codec.h"
+#include "core/session/encoding.h"
+#include "core/wire/descriptor_codec.h"
 #include "tests/core/scripted_peer.h"
 
 namespace tensorwire::detail::testing {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/protocol/session.h"
+#include "core/session/session.h"
 
 namespace tensorwire::detail::testing {
 

@@ -4,7 +4,8 @@
 
 #include <map>
 
-#include "core/protocol/shortcuts.h"
+#include "core/session/encoding.h"
+#include "core/session/shortcuts.h"
 #include "tests/core/recorded_v1.h"
 #include "tests/core/scripted_peer.h"
 #include "transport/shm/ring.h"

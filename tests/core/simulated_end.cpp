@@ -2,7 +2,8 @@
 
 #include <gtest/gtest.h>
 
-#include "core/protocol/shortcuts.h"
+#include "core/session/encoding.h"
+#include "core/session/shortcuts.h"
 
 namespace tensorwire::detail::testing {
 namespace {

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <vector>
 
-#include "core/protocol/region_table.h"
-#include "core/protocol/token.h"
+#include "core/path/region_table.h"
+#include "core/wire/token.h"
 
 namespace tensorwire::detail::testing {
 

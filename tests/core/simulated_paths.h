@@ -4,7 +4,7 @@
 #include <random>
 #include <vector>
 
-#include "core/protocol/path.h"
+#include "core/path/path.h"
 #include "tests/core/fake_wire.h"
 
 namespace tensorwire::detail::testing {

@@ -3,7 +3,8 @@
 #include <deque>
 #include <map>
 
-#include "core/protocol/shortcuts.h"
+#include "core/session/encoding.h"
+#include "core/session/shortcuts.h"
 #include "tests/core/scripted_peer.h"
 #include "tests/fuzz/target.h"
 

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "transport/neighbour/neighbour.h"
+#include "transport/shared/local_peer.h"
 #include "transport/shm/ring.h"
 #include "transport/shm/tuner.h"
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <utility>
 
-#include "core/protocol/wire.h"
+#include "core/wire/wire.h"
 #include "platform/socket.h"
 
 namespace tensorwire::detail {

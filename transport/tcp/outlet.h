@@ -6,7 +6,7 @@
 #include <mutex>
 #include <span>
 
-#include "core/runtime/pulse.h"
+#include "core/path/pulse.h"
 #include "platform/fd.h"
 #include "tensorwire/message.h"
 

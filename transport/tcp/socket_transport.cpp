@@ -9,7 +9,7 @@
 #include <array>
 #include <cerrno>
 
-#include "core/runtime/pipe_io.h"
+#include "core/path/pipe_io.h"
 #include "platform/error.h"
 #include "platform/socket.h"
 #include "transport/tcp/outlet.h"

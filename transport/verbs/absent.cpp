@@ -1,6 +1,5 @@
 // Stands in for RDMA in a build without its headers. With an obstacle, no driver is ever made.
 
-#include "core/runtime/settings.h"
 #include "transport/verbs/verbs.h"
 
 namespace tensorwire::detail {

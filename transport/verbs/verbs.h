@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/protocol/path.h"
+#include "core/path/path.h"
 #include "tensorwire/context.h"
 
 // What the list of paths needs of RDMA. A build without the verbs headers has these too, and

@@ -1,7 +1,7 @@
 // Puts a pipe's frames on a rail: at first, and again after they have had to leave one. The
 // dialling end proposes a rail and gives its ring; the other answers with its own, or with nothing.
 
-#include "transport/verbs/rails.h"
+#include "transport/shared/rails/rails.h"
 #include "transport/verbs/verbs.h"
 #include "transport/verbs/write_ring.h"
 

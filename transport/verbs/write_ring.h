@@ -1,8 +1,8 @@
 #pragma once
 
 #include "core/base/queue.h"
-#include "core/protocol/transport.h"
-#include "transport/verbs/rail.h"
+#include "core/wire/transport.h"
+#include "transport/shared/rails/rail.h"
 
 namespace tensorwire::detail {
 

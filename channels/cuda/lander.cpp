@@ -1,0 +1,141 @@
+#include "channels/cuda/lander.h"
+
+#include "core/path/path_set.h"
+
+namespace tensorwire::detail {
+
+void Lander::land(Transfer& target) noexcept {
+  new_.push(target);
+  host_.want_work();
+}
+
+bool Lander::work() {
+  for (; !new_.empty(); new_.pop()) {
+    waiting_.emplace_back(*new_.first());
+  }
+  bool busy = false;
+  for (std::size_t index = 0; index < slots_.size(); ++index) {
+    Slot& slot = slots_[index];
+    bool copying = advance(slot);
+    if (drop_hopeless() && slot.parts.empty() && fill(index)) {
+      copying = advance(slot) || slot.parts.empty();
+    }
+    busy = busy || copying;
+  }
+  return busy;
+}
+
+/// Gives whether anything is left to do. Inline bytes are here already, and outlast the pipe.
+bool Lander::drop_hopeless() {
+  while (!waiting_.empty() &&
+         (waiting_.front().has_failed() ||
+          (host_.fault() && waiting_.front().target().channel != PathId::inlined))) {
+    const FetchRange range = std::move(waiting_.front());
+    waiting_.pop_front();
+    range.settle(host_.fault().status());
+  }
+  return !waiting_.empty();
+}
+
+/// Gives false if it must wait for a slot.
+bool Lander::fill(std::size_t index) {
+  Slot& slot = slots_[index];
+  const Device device = waiting_.front().target().device;
+  const bool has_none = std::all_of(slots_.begin(), slots_.end(),
+                                    [](const Slot& each) { return each.parts.empty(); });
+  Result<PinnedSlot> memory = PinnedSlot::borrow(device.index, gpu::Direction::to_device, has_none);
+  if (!memory) {
+    waiting_.front().take(1).settle(as_device_error(memory.status()));
+    if (waiting_.front().length() == 0) {
+      waiting_.pop_front();
+    }
+    return true;
+  }
+  if (memory->data() == nullptr) {
+    reminder_.set();
+    return false;
+  }
+  slot.memory = std::move(*memory);
+  slot.parts.reserve(CopyBatch::max_copies);
+  for (std::size_t used = 0; used < PinnedSlot::bytes &&
+                             slot.parts.size() < CopyBatch::max_copies && drop_hopeless() &&
+                             waiting_.front().target().device == device;) {
+    FetchPart& part = slot.parts.emplace_back();
+    part.range = waiting_.front().take(PinnedSlot::bytes - used);
+    if (waiting_.front().length() == 0) {
+      waiting_.pop_front();
+    }
+    const Transfer& whole = part.range.target();
+    part.data = slot.memory.data() + used;
+    part.length = part.range.length();
+    part.slot = index;
+    used += part.length;
+    if (whole.channel == PathId::inlined) {
+      std::memcpy(part.data, whole.offer.data() + part.range.offset(), part.length);
+    } else {
+      part.channel = whole.channel;
+      part.offer = whole.offer;
+      part.offset = whole.offset + part.range.offset();
+      part.owner = this;
+      ++slot.unfetched;
+      host_.paths().fetch(part);
+    }
+  }
+  return true;
+}
+
+bool Lander::fills(const Request& request) const {
+  return std::any_of(slots_.begin(), slots_.end(), [&](const Slot& slot) {
+    return slot.copies &&
+           std::any_of(slot.parts.begin(), slot.parts.end(), [&](const FetchPart& part) {
+             return part.length != 0 && part.range.target().request == &request;
+           });
+  });
+}
+
+void Lander::fetched(Transfer& transfer, const Status& status) {
+  auto& part = static_cast<FetchPart&>(transfer);
+  if (--slots_[part.slot].unfetched == 0) {
+    host_.want_work();
+  }
+  if (!status) {
+    part.length = 0;
+    part.range.settle(status);
+  }
+}
+
+/// Gives whether the slot is being copied.
+bool Lander::advance(Slot& slot) {
+  if (slot.parts.empty() || slot.unfetched != 0) {
+    return false;
+  }
+  for (FetchPart& part : slot.copies ? std::span<FetchPart>() : std::span(slot.parts)) {
+    if (part.length != 0 && part.range.target().abandoned()) {
+      part.length = 0;
+      part.range.settle({});
+    }
+    if (part.length != 0) {
+      if (!slot.copies) {
+        slot.copies.emplace(part.range.target().device.index, gpu::Direction::to_device);
+      }
+      slot.copies->add(part.range.data(), part.data, part.length);
+    }
+    if (&part == &slot.parts.back() && slot.copies) {
+      slot.copies->close();
+    }
+  }
+  if (slot.copies && !slot.copies->poll()) {
+    return true;
+  }
+  for (const FetchPart& part : slot.parts) {
+    if (part.length != 0) {
+      part.range.settle(slot.copies->status());
+    }
+  }
+  slot.parts.clear();
+  slot.copies.reset();
+  slot.memory = PinnedSlot();
+  return false;
+}
+
+}  // namespace tensorwire::detail

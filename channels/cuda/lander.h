@@ -1,0 +1,45 @@
+#pragma once
+
+#include <array>
+#include <deque>
+
+#include "channels/cuda/copy_batch.h"
+#include "channels/cuda/fetch_job.h"
+#include "channels/cuda/pinned_slot.h"
+#include "channels/cuda/reminder.h"
+#include "core/base/queue.h"
+
+namespace tensorwire::detail {
+
+/// Brings bytes that come by a host channel, or came inline, to a GPU. A few pinned slots take
+/// turns, so one is copied to the device while the next is fetched. Small tensors share a slot.
+class Lander final : private FetchOwner {
+ public:
+  explicit Lander(PathHost& host) : host_(host), reminder_(host) {}
+
+  void land(Transfer& target) noexcept;
+  /// Gives whether a copy is under way.
+  bool work();
+  [[nodiscard]] bool fills(const Request& request) const;
+
+ private:
+  struct Slot {
+    PinnedSlot memory;
+    std::vector<FetchPart> parts;
+    std::size_t unfetched = 0;
+    std::optional<CopyBatch> copies;
+  };
+
+  void fetched(Transfer& transfer, const Status& status) override;
+  bool drop_hopeless();
+  bool fill(std::size_t index);
+  static bool advance(Slot& slot);
+
+  PathHost& host_;
+  Reminder reminder_;
+  Queue<Transfer> new_;
+  std::deque<FetchRange> waiting_;
+  std::array<Slot, 4> slots_;
+};
+
+}  // namespace tensorwire::detail

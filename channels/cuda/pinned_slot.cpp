@@ -1,0 +1,54 @@
+#include "channels/cuda/pinned_slot.h"
+
+#include <mutex>
+#include <vector>
+
+namespace tensorwire::detail {
+namespace {
+
+/// Enough for 32 pipes at full speed. More get one each.
+constexpr std::size_t max_slots = 128;
+
+struct Pool {
+  std::mutex mutex;
+  std::vector<std::byte*> free;
+  std::size_t made = 0;
+};
+
+Pool& pool_of(gpu::Direction direction) {
+  // Never destroyed, since a loop's thread may outlive `main`.
+  static auto* const pools = new std::array<Pool, 2>;
+  return (*pools)[direction == gpu::Direction::to_host ? 0 : 1];
+}
+
+}  // namespace
+
+Result<PinnedSlot> PinnedSlot::borrow(int device, gpu::Direction direction, bool has_none) {
+  Pool& pool = pool_of(direction);
+  const std::lock_guard lock(pool.mutex);
+  PinnedSlot slot;
+  slot.direction_ = direction;
+  if (!pool.free.empty()) {
+    slot.data_ = pool.free.back();
+    pool.free.pop_back();
+  } else if (pool.made < max_slots || has_none) {
+    pool.free.reserve(pool.made + 1);
+    const Result<std::byte*> data = gpu::allocate_pinned(device, bytes);
+    if (!data) {
+      return data.status();
+    }
+    slot.data_ = *data;
+    ++pool.made;
+  }
+  return slot;
+}
+
+PinnedSlot::~PinnedSlot() {
+  if (data_ != nullptr) {
+    Pool& pool = pool_of(direction_);
+    const std::lock_guard lock(pool.mutex);
+    pool.free.push_back(data_);
+  }
+}
+
+}  // namespace tensorwire::detail

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "core/path/path.h"
+#include "core/path/pipe_io.h"
+
+namespace tensorwire::detail {
+
+/// Has a driver's `work` called in about a millisecond, for what no descriptor announces.
+class Reminder {
+ public:
+  explicit Reminder(PathHost& host) noexcept : host_(host) {}
+
+  void set() {
+    if (!timer_) {
+      timer_.emplace(host_.io().loop().reactor(), [this] {
+        pending_ = false;
+        host_.want_work();
+        host_.io().activate();
+      });
+    }
+    if (!std::exchange(pending_, true)) {
+      timer_->set(Clock::now());
+    }
+  }
+
+ private:
+  PathHost& host_;
+  std::optional<Timer> timer_;
+  bool pending_ = false;
+};
+
+}  // namespace tensorwire::detail

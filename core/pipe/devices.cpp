@@ -1,0 +1,114 @@
+#include "core/pipe/devices.h"
+
+#include <algorithm>
+
+#include "core/wire/layout.h"
+#include "platform/error.h"
+#include "tensorwire/context.h"
+
+namespace tensorwire {
+namespace detail {
+
+std::string find_device_fault(Device device) {
+  if (!is_well_formed(device)) {
+    return "that is not a device";
+  }
+  if (device == Device{}) {
+    return {};
+  }
+  const gpu::Survey& survey = gpu::survey();
+  return static_cast<std::size_t>(device.index) < survey.gpus.size()
+             ? ""
+             : "the process " + describe_gpus(survey.gpus.size(), survey.obstacle);
+}
+
+Status prepare_devices(Request& request) {
+  const std::string_view noun = request.verb == Verb::write  ? "tensor"
+                                : request.verb == Verb::read ? "buffer"
+                                                             : "piece";
+  std::vector<std::pair<int, void*>> streams;
+  for (std::size_t index = 0; index < request.pieces.size(); ++index) {
+    Piece& piece = request.pieces[index];
+    if (const std::string fault = find_device_fault(piece.device); !fault.empty()) {
+      return error(Code::invalid_device, "{} {} is on {}, but {}", noun, index,
+                   to_string(piece.device), fault);
+    }
+    if (piece.length == 0 || !gpu::in_use()) {
+      continue;
+    }
+    const Result<gpu::Allocation> allocation =
+        gpu::check_range(piece.data, piece.length, piece.device);
+    if (!allocation) {
+      return error(allocation.status().code(), "{} {} {}", noun, index,
+                   allocation.status().message());
+    }
+    piece.managed = allocation->managed;
+    const std::pair stream(piece.device.index, piece.stream);
+    if (piece.device != Device{} &&
+        std::find(streams.rbegin(), streams.rend(), stream) == streams.rend()) {
+      Result<gpu::Event> gate = gpu::Event::record(piece.device.index, piece.stream);
+      if (!gate) {
+        return error(gate.status().code(), "{} {}: {}", noun, index, gate.status().message());
+      }
+      streams.push_back(stream);
+      request.gates.push_back(std::move(*gate));
+      request.wait = DeviceWait::due;
+    }
+  }
+  return {};
+}
+
+Status encode_device_map(std::span<const DeviceMapping> map, Request& request) {
+  for (std::size_t index = 0; index < map.size(); ++index) {
+    const auto [source, target] = map[index];
+    if (const std::string fault = find_device_fault(source); !fault.empty()) {
+      return error(Code::invalid_device, "mapping {} is from {}, but {}", index, to_string(source),
+                   fault);
+    }
+    if (!is_well_formed(target)) {
+      return error(Code::invalid_device, "mapping {} targets {}, which is not a device", index,
+                   to_string(target));
+    }
+    const auto same_source = [&](const DeviceMapping& other) {
+      return other.source == map[index].source;
+    };
+    if (std::any_of(request.device_map.begin(), request.device_map.end(), same_source)) {
+      return error(Code::invalid_argument, "the device map has {} as a source twice",
+                   to_string(source));
+    }
+    request.device_map.push_back(map[index]);
+    request.note_target(index, target);
+  }
+  return {};
+}
+
+}  // namespace detail
+
+Result<std::vector<Gpu>> Context::gpus() const try {
+  if (Status usable = status(); !usable) {
+    return usable;
+  }
+  const detail::gpu::Survey& survey = detail::gpu::survey();
+  if (survey.gpus.empty()) {
+    return Status(Code::invalid_device,
+                  "this process " + detail::describe_gpus(0, survey.obstacle));
+  }
+  std::vector<Gpu> gpus;
+  for (const detail::gpu::Facts& facts : survey.gpus) {
+    std::string uuid = "GPU";
+    for (std::size_t index = 0; index < facts.uuid.size(); ++index) {
+      const bool starts_group = index == 0 || (index >= 4 && index <= 10 && index % 2 == 0);
+      uuid += fmt::format("{}{:02x}", starts_group ? "-" : "", facts.uuid[index]);
+    }
+    gpus.push_back({{DeviceType::cuda, static_cast<std::int32_t>(gpus.size())},
+                    facts.name,
+                    std::move(uuid),
+                    facts.memory_bytes,
+                    facts.gpudirect});
+  }
+  return gpus;
+} catch (const std::bad_alloc&) {
+  return detail::out_of_memory();
+}
+
+}  // namespace tensorwire

@@ -1,0 +1,84 @@
+#include "core/pipe/one_sided.h"
+
+#include "core/pipe/devices.h"
+#include "core/session/encoding.h"
+#include "core/wire/descriptor_codec.h"
+#include "platform/error.h"
+
+namespace tensorwire {
+namespace detail {
+namespace {
+
+template <typename Given>
+bool continues(const Given& piece, const Piece& last, std::uint64_t last_offset) {
+  if (piece.offset != last_offset + last.length || piece.data != last.data + last.length ||
+      piece.device != last.device || piece.stream != last.stream) {
+    return false;
+  }
+  // One copy on a GPU cannot span two allocations.
+  return piece.device == Device{} ||
+         (find_device_fault(piece.device).empty() &&
+          gpu::check_range(last.data, last.length + piece.length, piece.device).ok());
+}
+
+template <typename Given>
+Status encode_any_pieces(const ExposureToken& token, std::span<const Given> pieces, Request& call) {
+  if (pieces.size() > limits::max_pieces) {
+    return error(Code::resource_exhausted, "the number of pieces is {}, past the limit of {}",
+                 pieces.size(), limits::max_pieces);
+  }
+  call.reach.token = TokenFields::of(token);
+  std::vector<std::uint64_t>& offsets = call.reach.offsets;
+  offsets.reserve(pieces.size());
+  call.pieces.reserve(pieces.size());
+  for (std::size_t index = 0; index < pieces.size(); ++index) {
+    const Given& piece = pieces[index];
+    auto* data = static_cast<std::byte*>(const_cast<void*>(static_cast<const void*>(piece.data)));
+    if (!is_plain_host_memory(piece)) [[unlikely]] {
+      if (Status status =
+              check_memory({data, piece.length, piece.device, piece.stream}, "piece", index);
+          !status) {
+        return status;
+      }
+      call.on_device = true;
+    }
+    if (!call.reach.token.covers(piece.offset, piece.length) ||
+        piece.length > max_message_bytes - call.bytes) [[unlikely]] {
+      return error(Code::invalid_argument,
+                   "piece {}, of {} bytes at offset {}, lies outside the {} bytes exposed", index,
+                   piece.length, piece.offset, token.length());
+    }
+    call.bytes += piece.length;
+    if (!offsets.empty() && continues(piece, call.pieces.back(), offsets.back())) {
+      call.pieces.back().length += piece.length;
+    } else if (piece.length != 0) {
+      call.pieces.push_back({data, piece.length, piece.device, piece.stream});
+      offsets.push_back(piece.offset);
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Status encode_pieces(const ExposureToken& token, std::span<const GetPiece> pieces, Request& get) {
+  return encode_any_pieces(token, pieces, get);
+}
+
+Status encode_pieces(const ExposureToken& token, std::span<const PutPiece> pieces, Request& put) {
+  return encode_any_pieces(token, pieces, put);
+}
+
+}  // namespace detail
+
+Result<ExposureToken> ExposureToken::parse(Bytes bytes) {
+  if (bytes.size() != encoded_size || bytes.data() == nullptr) {
+    return detail::error(Code::invalid_argument, "a token has {} bytes, not {}", encoded_size,
+                         bytes.size());
+  }
+  ExposureToken token;
+  std::memcpy(token.words_.data(), bytes.data(), encoded_size);
+  return token;
+}
+
+}  // namespace tensorwire

@@ -1,0 +1,18 @@
+#include "core/pipe/quick_callback.h"
+
+#include "core/pipe/pipe_shortcuts.h"
+
+namespace tensorwire::detail {
+
+void QuickStatus::run() noexcept {
+  pipe->call_back_quickly(verb, callback, Status());
+  pipe->context().quick_statuses().give_back(*this);
+}
+
+void QuickDescriptor::run() noexcept {
+  pipe->note_shown();
+  pipe->call_back_quickly(Verb::read_descriptor, callback, Result(std::move(descriptor)));
+  pipe->context().quick_descriptors().give_back(*this);
+}
+
+}  // namespace tensorwire::detail

@@ -1,0 +1,312 @@
+#include "core/session/remote.h"
+
+#include "core/wire/descriptor_codec.h"
+
+namespace tensorwire::detail {
+
+using Stage = Reach::Stage;
+
+void Remote::start(Request& call) {
+  Ring<Request*>& order = call.verb == Verb::get ? gets_ : puts_;
+  order.push(&call);
+  if (call.verb == Verb::put) {
+    sender_.note_put_begun();
+  }
+  call.reach.stage = Stage::waiting;
+  call.reach.sync = 0;
+  call.reach.tried = 0;
+  call.reach.setback = Status();
+  call.inline_bytes = 0;
+  call.holds = 1;
+  pending_.push(call);
+  if (pending_.first() == &call) {
+    advance();
+  }
+}
+
+bool Remote::advance() {
+  bool worked = false;
+  Queue<Request> calls = std::exchange(pending_, {});
+  while (Request* call = calls.pop()) {
+    bool went_on = false;
+    try {
+      went_on = open_ && !fault_ && step(*call);
+    } catch (const std::bad_alloc&) {
+      fault_.raise(out_of_memory());
+    }
+    if (!went_on) {
+      pending_.push(*call);
+    }
+    worked = worked || went_on;
+  }
+  return worked;
+}
+
+/// If this throws, the call is still with nobody else.
+bool Remote::step(Request& call) {
+  return call.reach.stage == Stage::waiting ? begin(call) : judge(call);
+}
+
+/// Whether all that the peer had sent, when this was first asked, has arrived.
+bool Remote::is_synced(Request& call) {
+  if (call.reach.sync == 0) {
+    output_.control({.type = FrameType::sync});
+    call.reach.sync = ++syncs_sent_;
+  }
+  return syncs_answered_ >= call.reach.sync;
+}
+
+bool Remote::begin(Request& call) {
+  const TokenFields& token = call.reach.token;
+  const auto found = known_.find(token.serial);
+  Known* known = found != known_.end() && found->second.token == token ? &found->second : nullptr;
+  if (known != nullptr ? known->revoked
+                       : found == known_.end() && token.is_no_later_than(newest_revoked_)) {
+    fail(call, Code::revoked, token_was_revoked);
+  } else if (known == nullptr) {
+    // A token that came by another way may have overtaken the news of it.
+    if (!is_synced(call)) {
+      return false;
+    }
+    fail(call, Code::invalid_argument, token_is_unknown);
+  } else if (call.verb == Verb::put && !known->writable) {
+    fail(call, Code::invalid_argument, token_is_read_only);
+  } else if (call.wait != DeviceWait::none && !paths_.is_ready(call)) {
+    return false;
+  } else if (!call.status || call.pieces.empty()) {
+    finish(call);
+  } else if (move(call, *known)) {
+    ++known->users;
+  } else if (call.verb == Verb::put) {
+    send(call);
+  } else {
+    fail(call, Code::unreachable,
+         "no permitted channel can carry the get" +
+             (call.reach.setback ? "" : "; " + call.reach.setback.message()) +
+             paths_.explain_channels());
+  }
+  return true;
+}
+
+/// Gives the whole call to the best offer that has not failed it, if there is one.
+bool Remote::move(Request& call, const Known& known) {
+  const bool storing = call.verb == Verb::put;
+  Route route{.channel = PathId::none};
+  for (ByteReader reader(known.routes.view()); reader.left() != 0;) {
+    const Route candidate = read_route(reader);
+    const Channel& channel = *paths_.channel(candidate.channel);
+    if (paths_.usable(candidate.channel) && (call.reach.tried & mask_of(candidate.channel)) == 0 &&
+        (!storing || (channel.can_store() && !call.on_device))) {
+      route = candidate;
+      if (call.bytes >= channel.least_worthwhile_bytes()) {
+        break;
+      }
+    }
+  }
+  if (route.channel == PathId::none) {
+    return false;
+  }
+  // The peer may replace its offers while these are in use.
+  call.head.truncate(0);
+  call.head.append(route.offer);
+  call.transfers.clear();
+  call.transfers.reserve(call.pieces.size());
+  call.reach.stage = Stage::moving;
+  call.reach.sync = 0;
+  call.reach.failed = false;
+  call.reach.tried |= mask_of(route.channel);
+  call.holds = call.pieces.size();
+  for (std::size_t index = 0; index < call.pieces.size(); ++index) {
+    Transfer& transfer = call.transfers.emplace_back(
+        Transfer{call.pieces[index], &call, static_cast<std::uint32_t>(index), route.channel, 0,
+                 call.head.view(), call.reach.offsets[index], this});
+    transfer.writable = storing;
+    paths_.fetch(transfer);
+  }
+  return true;
+}
+
+void Remote::fetched(Transfer& transfer, const Status& status) {
+  Request& call = *transfer.request;
+  if (!status && call.status.ok()) [[unlikely]] {
+    if (status.code() == Code::unreachable || status.code() == Code::discarded) {
+      call.reach.failed = true;
+      call.reach.setback = status;
+      call.reach.setback_channel = transfer.channel;
+    } else {
+      call.status = fault_ ? fault_.status() : status;
+    }
+  }
+  if (--call.holds == 0) {
+    call.holds = 1;
+    call.reach.stage = Stage::confirming;
+    call.reach.notices_due = fault_ ? 0 : paths_.channel(transfer.channel)->notices_due();
+    pending_.push(call);
+  }
+}
+
+/// The channel has finished with the call.
+bool Remote::judge(Request& call) {
+  Reach& reach = call.reach;
+  if (call.status && notices_ < reach.notices_due && !is_synced(call)) {
+    return false;
+  }
+  leave(call);
+  if (call.status && reach.failed) {
+    reach.stage = Stage::waiting;
+    reach.sync = 0;
+    return begin(call);
+  }
+  // Only now is it clear that the channel was at fault, and not a revocation.
+  if (call.status && reach.setback.code() == Code::unreachable) {
+    paths_.note_fallback(reach.setback_channel, reach.setback.message());
+  }
+  finish(call);
+  return true;
+}
+
+void Remote::send(Request& put) {
+  put.transfers.clear();
+  ByteBuffer& head = put.head;
+  head.truncate(0);
+  head.put(FrameHeader{});
+  const Bytes offsets(put.reach.offsets.data(), put.reach.offsets.size() * sizeof(std::uint64_t));
+  head.put(static_cast<std::uint32_t>(sizeof(TokenFields) + offsets.size()));
+  head.put(put.reach.token);
+  head.append(offsets);
+  for (const Piece& piece : put.pieces) {
+    head.put(std::uint64_t{piece.length});
+    head.put(std::uint8_t{0});
+  }
+  put.reach.stage = Stage::sent;
+  put.keeper = this;
+  sender_.add_put(put);
+}
+
+void Remote::leave(Request& call) {
+  Known& known = known_.at(call.reach.token.serial);
+  --known.users;
+  release_if_unused(known);
+}
+
+void Remote::release_if_unused(const Known& known) {
+  if (known.revoked && known.users == 0) {
+    const std::uint64_t serial = known.token.serial;
+    output_.control({.type = FrameType::released, .argument = serial});
+    known_.erase(serial);
+  }
+}
+
+void Remote::fail(Request& call, Code code, std::string_view why) {
+  call.status = fault_.describe(code, why);
+  finish(call);
+}
+
+void Remote::finish(Request& call) noexcept {
+  call.reach.stage = Stage::ended;
+  call.keeper = nullptr;
+  Ring<Request*>& order = call.verb == Verb::get ? gets_ : puts_;
+  // Only successes have to wait for their turn.
+  for (std::size_t index = 0; !call.status && index < order.size(); ++index) {
+    if (order[index] == &call) {
+      order[index] = nullptr;
+      host_.complete(call);
+      break;
+    }
+  }
+  for (; !order.empty() && (order.front() == nullptr || order.front()->reach.stage == Stage::ended);
+       order.pop()) {
+    if (order.front() != nullptr) {
+      host_.complete(*order.front());
+    }
+    if (&order == &puts_) {
+      sender_.note_put_ended();
+    }
+  }
+}
+
+void Remote::on_exposed(const FrameHeader& header, Bytes body) {
+  ByteReader reader(body);
+  const auto token = reader.get<TokenFields>();
+  const Bytes routes(body.end() - reader.left(), reader.left());
+  bool good = reader.ok() && header.flags <= writable_flag && token.size <= max_message_bytes &&
+              routes.size() <= max_standing_offer_bytes;
+  while (good && reader.left() != 0) {
+    good = paths_.check(read_route(reader), token.size) && reader.ok();
+  }
+  const auto found = known_.find(token.serial);
+  if (!good || (found != known_.end() ? found->second.token != token || found->second.revoked
+                                      : known_.size() >= limits::max_exposures)) {
+    return fault_.breach("it announced an exposure that is malformed, or one too many");
+  }
+  Known& known = known_[token.serial];
+  known.token = token;
+  known.writable = header.flags == writable_flag;
+  known.routes.truncate(0);
+  known.routes.append(routes);
+}
+
+void Remote::on_revoked(std::uint64_t serial) {
+  const auto found = known_.find(serial);
+  if (found == known_.end() || std::exchange(found->second.revoked, true)) {
+    return fault_.breach("it revoked exposure {}, which it does not have", serial);
+  }
+  ++notices_;
+  const Known& known = found->second;
+  newest_revoked_ = serial > newest_revoked_.serial ? known.token : newest_revoked_;
+  for (Ring<Request*>* order : {&gets_, &puts_}) {
+    for (std::size_t index = 0; known.users != 0 && index < order->size(); ++index) {
+      Request* call = (*order)[index];
+      if (call != nullptr && call->reach.token == known.token &&
+          (call->reach.stage == Stage::moving || call->reach.stage == Stage::confirming)) {
+        call->status = fault_.describe(Code::revoked, token_was_revoked);
+        call->abandoned = true;
+      }
+    }
+  }
+  release_if_unused(known);
+}
+
+void Remote::on_synced() {
+  if (++syncs_answered_ > syncs_sent_) {
+    fault_.breach("it answered a question that nobody asked");
+  }
+}
+
+void Remote::sweep(Sweep& sweep) {
+  pending_.extract([&](Request& call) {
+    const Code code = sweep.judge(call);
+    if (code == Code::ok) {
+      return false;
+    }
+    const bool began = call.reach.stage != Stage::waiting;
+    call.status = expiry_of(fault_, call.verb, code, began ? "" : " before it began");
+    if (fault_) {
+      return false;
+    }
+    if (began) {
+      leave(call);
+    }
+    finish(call);
+    return true;
+  });
+  for (Ring<Request*>* order : {&gets_, &puts_}) {
+    for (std::size_t index = 0; index < order->size(); ++index) {
+      Request* call = (*order)[index];
+      const Code code =
+          call != nullptr && call->reach.stage == Stage::moving ? sweep.judge(*call) : Code::ok;
+      if (code != Code::ok) {
+        interrupt(*call, code, fault_);
+      }
+    }
+  }
+}
+
+void Remote::wind_down() noexcept {
+  while (Request* call = pending_.pop()) {
+    call->status = call->status ? fault_.status() : call->status;
+    finish(*call);
+  }
+}
+
+}  // namespace tensorwire::detail

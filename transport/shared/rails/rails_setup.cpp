@@ -1,0 +1,246 @@
+// How rails come up. The ends greet, and the listening one lists its ports. Then, for each rail:
+// the dialling end opens it, the other answers, the first reads a page and says that it passed, and
+// the other does the same.
+
+#include <algorithm>
+
+#include "platform/socket.h"
+#include "transport/shared/rails/rails.h"
+
+namespace tensorwire::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// More than any host has for one process. An offer has room for a key of each.
+constexpr std::size_t max_ports = 16;
+/// With no rail by then, the pipe goes on without RDMA.
+constexpr Duration search_time = 10s;
+/// Once one rail is up, the pipe waits this long for the others. They can join later.
+constexpr Duration grace_time = 500ms;
+/// A port's state and GID are asked for again after this.
+constexpr Duration fresh_time = 100ms;
+constexpr std::size_t max_setback_bytes = 600;
+
+}  // namespace
+
+void Rails::start() {
+  // On one host, RDMA is slower than shared memory, and costs milliseconds to set up.
+  const bool wanted = !host().works(PathId::shm) || host().named();
+  host().send(rail_greeting, bytes_of(static_cast<std::uint8_t>(wanted)));
+}
+
+void Rails::on_control(std::uint64_t argument, Bytes body) {
+  ByteReader reader(body);
+  if (argument == rail_greeting && !std::exchange(greeted_, true)) {
+    return on_greeting(reader.get<std::uint8_t>() != 0);
+  }
+  if (argument == rail_ports && greeted_ && host().connecting() && peer_ports_.empty()) {
+    return on_ports(body);
+  }
+  if (argument == rail_open && greeted_ && body.size() == sizeof(RailEnd)) {
+    on_open(reader.get<RailEnd>());
+  } else if (argument != rail_passed && argument != rail_down) {
+    return host().fault().breach("it took step {} of the RDMA trial out of turn", argument);
+  } else if (Rail* rail = find(reader.get<std::uint32_t>()); rail == nullptr) {
+    return;  // It has failed here meanwhile.
+  } else if (argument == rail_passed) {
+    on_passed(*rail);
+  } else {
+    rail->peer_knows = true;
+    rail->queue().fail("at the peer: " + reason_text(reader.rest()));
+  }
+  remove_failed();
+}
+
+std::vector<Port> Rails::query_ports() const {
+  const TcpEnd end = own_end(host().io().socket().fd());
+  const bool ipv4 = end == TcpEnd{} || PortAddress{.gid = end.address}.is_ipv4();
+  return fabric_.ports(host().io().options().rdma, ipv4);
+}
+
+void Rails::on_greeting(bool peer_wants) {
+  if (!peer_wants && host().works(PathId::shm) && !host().named()) {
+    return host().refuse("shm is faster");
+  }
+  fresh_ports_ = query_ports();
+  fresh_until_ = Clock::now() + fresh_time;
+  for (const Port& port : fresh_ports_) {
+    if (!port.info.reason.empty()) {
+      note_setback(fmt::format("{}:{}: {}", port.info.device, port.info.port, port.info.reason));
+    } else if (own_ports_.size() < max_ports) {
+      own_ports_.push_back(port.address);
+    }
+  }
+  if (own_ports_.empty()) {
+    return host().refuse("no RDMA port is usable" + setbacks_);
+  }
+  setbacks_.clear();
+  host().want_polls();
+  timer_.emplace(host().io().loop().reactor(), [this] {
+    plan_due_ = true;
+    host().io().activate();
+  });
+  if (!host().connecting()) {
+    host().send(rail_ports, {own_ports_.data(), own_ports_.size() * sizeof(PortAddress)});
+  }
+}
+
+void Rails::on_ports(Bytes body) {
+  ByteReader reader(body);
+  while (reader.left() != 0 && peer_ports_.size() < max_ports) {
+    peer_ports_.push_back(reader.get<PortAddress>());
+  }
+  if (!reader.finished() || peer_ports_.empty()) {
+    return host().fault().breach("its list of RDMA ports is malformed");
+  }
+  plan_.make(own_ports_, peer_ports_, host().io().options().rdma);
+  // A search that fails must leave the pipe time to connect without it.
+  const TimePoint now = Clock::now();
+  decide_by_ = now + std::min(search_time, (host().io().connect_deadline() - now) / 2);
+  follow_plan();
+}
+
+/// Null if the port has no link just now. Otherwise the rail may have failed already.
+Rail* Rails::make_rail(std::size_t port, const PortAddress& peer, std::uint32_t id) {
+  if (fresh_ports_.empty() || Clock::now() >= fresh_until_) {
+    fresh_ports_ = query_ports();
+    fresh_until_ = Clock::now() + fresh_time;
+  }
+  const auto found = std::find_if(fresh_ports_.begin(), fresh_ports_.end(), [&](const Port& each) {
+    return each.info.reason.empty() && each.address.name == own_ports_[port].name;
+  });
+  if (found == fresh_ports_.end()) {
+    return nullptr;
+  }
+  const std::pair labels(found->address.label(), peer.label());
+  std::shared_ptr<RailCounters> counters = counters_.contains(labels) ? counters_[labels] : nullptr;
+  if (counters == nullptr) {
+    counters = std::make_shared<RailCounters>();
+    std::tie(counters->port, counters->peer_port) = labels;
+  }
+  Rail& rail =
+      *rails_.emplace_back(std::make_unique<Rail>(fabric_, host().io(), *found, id, counters));
+  warn_of_memlock(rail.open(), "an RDMA rail cannot be set up");
+  return &rail;
+}
+
+void Rails::follow_plan() {
+  const TimePoint now = Clock::now();
+  for (bool again = true; again;) {
+    if (Rail* late = find(plan_.overdue(now))) {
+      late->queue().fail("its trial timed out");
+    }
+    while (const RailPlan::Pair* pair = plan_.begin_next(now)) {
+      Rail* rail = make_rail(pair->own, peer_ports_[pair->peer], pair->rail);
+      if (rail == nullptr) {
+        plan_.note_down(pair->rail, now);
+      } else if (rail->failure().empty()) {
+        RailEnd own = rail->own();
+        own.port_index = static_cast<std::uint16_t>(pair->peer);
+        own.manager = pair->by_manager ? 1 : 0;
+        host().send(rail_open, bytes_of(own));
+      }
+    }
+    again = remove_failed();
+  }
+  plan_due_ = false;
+  decide(now);
+  if (timer_) {
+    timer_->set(std::min(plan_.next_due(), decided_ ? never : decide_by_));
+  }
+}
+
+void Rails::decide(TimePoint now) {
+  if (decided_ || (plan_.is_trying() && now < decide_by_)) {
+    return;
+  }
+  decided_ = true;
+  fresh_ports_.clear();
+  if (first_working() != nullptr) {
+    host().accept();
+  } else if (setbacks_.empty() && !plan_.is_trying()) {
+    host().refuse(
+        "the two hosts' RDMA ports are of different kinds (InfiniBand, RoCE v1 or v2, IPv4 or "
+        "IPv6)");
+  } else {
+    host().refuse("no RDMA rail works" + setbacks_);
+  }
+}
+
+void Rails::on_open(const RailEnd& peer) {
+  if (host().connecting()) {
+    if (Rail* rail = find(peer.id); rail != nullptr && !rail->has_peer) {
+      rail->dial(peer);
+    }
+    return;
+  }
+  const auto in_use = [&](const auto& rail) {
+    return rail->id() == peer.id || rail->port().address.name == own_ports_[peer.port_index].name;
+  };
+  if (peer.port_index >= own_ports_.size() || std::any_of(rails_.begin(), rails_.end(), in_use) ||
+      counters_.size() > max_ports * max_ports) {
+    return host().fault().breach("it opened a rail on port {}, which is not free", peer.port_index);
+  }
+  Rail* rail = make_rail(peer.port_index, peer.address, peer.id);
+  if (rail == nullptr) {
+    return send_down(peer.id, "its link is down");
+  }
+  if (rail->failure().empty()) {
+    rail->answer(peer);
+  }
+  if (rail->failure().empty()) {
+    host().send(rail_open, bytes_of(rail->own()));
+  }
+}
+
+void Rails::on_passed(Rail& rail) {
+  if (rail.has_peer && !std::exchange(rail.peer_passed, true)) {
+    rail.begin_trial();
+    note_up_if_passed(rail);
+  }
+}
+
+void Rails::on_trial_read(Rail& rail) {
+  if (rail.judge_trial()) {
+    host().send(rail_passed, bytes_of(rail.id()));
+    note_up_if_passed(rail);
+  }
+}
+
+void Rails::note_up_if_passed(Rail& rail) {
+  if (!rail.passed || !rail.peer_passed || !rail.failure().empty()) {
+    return;
+  }
+  rail.note_up();
+  fresh_ports_.clear();
+  const std::shared_ptr<RailCounters>& counters = rail.shared_counters();
+  if (counters_.try_emplace({counters->port, counters->peer_port}, counters).second) {
+    host().io().publish(counters);
+  }
+  if (host().connecting()) {
+    plan_.note_up(rail.id());
+    decide_by_ = std::min(decide_by_, Clock::now() + grace_time);
+    plan_due_ = true;
+  } else {
+    host().accept();
+  }
+  for (RailUser* user : users_) {
+    user->on_rail_up();
+  }
+}
+
+void Rails::note_setback(std::string text) {
+  if (setbacks_.size() < max_setback_bytes && setbacks_.find(text) == std::string::npos) {
+    setbacks_ += "; " + std::move(text);
+  }
+}
+
+void Rails::send_down(std::uint32_t id, std::string_view why) {
+  ByteBuffer body;
+  body.put(id);
+  body.append(reason_bytes(why));
+  host().send(rail_down, body.view());
+}
+
+}  // namespace tensorwire::detail
