@@ -9,8 +9,8 @@
 #include "channels/mapped/mapped.h"
 #include "channels/stream/stream.h"
 #include "transport/shared/local_peer.h"
+#include "transport/shared/rails/rdma_paths.h"
 #include "transport/shm/shm.h"
-#include "transport/verbs/verbs.h"
 
 namespace tensorwire::detail {
 
@@ -20,20 +20,20 @@ std::span<const PathType> builtin_paths() noexcept {
   // The id, the name, the role, the path that it needs, its companion, its maker, and the rest.
   static constexpr auto paths = std::to_array<PathType>({
       {Id::tcp, "tcp", transport, Id::none, Id::none, nullptr},
-      {Id::neighbour, "neighbour", support, Id::none, Id::none, make_driver<Neighbour>},
-      {Id::shm, "shm", transport, Id::neighbour, Id::none, make_shm_transport},
+      {Id::local_peer, "local_peer", support, Id::none, Id::none, make_path<LocalPeer>},
+      {Id::shm, "shm", transport, Id::local_peer, Id::none, make_shm_transport},
       {Id::rails, "rails", support, Id::none, Id::none, make_rails, find_rdma_obstacle, Id::shm},
       {Id::verbs_transport, "verbs", transport, Id::rails, Id::none, make_verbs_transport},
       {Id::inlined, "inline", channel, Id::none, Id::none, nullptr},
       {Id::stream, "stream", channel, Id::none, Id::none, make_stream_channel},
       {Id::lanes, "lanes", channel, Id::none, Id::tcp, make_lanes_channel},
       {Id::local, "local", channel, Id::none, Id::shm, make_local_channel},
-      {Id::cma, "cma", channel, Id::neighbour, Id::shm, make_cma_channel},
-      {Id::mapped, "mapped", channel, Id::neighbour, Id::shm, make_mapped_channel},
+      {Id::cma, "cma", channel, Id::local_peer, Id::shm, make_cma_channel},
+      {Id::mapped, "mapped", channel, Id::local_peer, Id::shm, make_mapped_channel},
       {Id::verbs_channel, "verbs", channel, Id::rails, Id::verbs_transport, make_verbs_channel},
       {Id::cuda_local, "cuda_local", channel, Id::none, Id::shm, make_cuda_local_channel,
        find_gpu_obstacle},
-      {Id::cuda_ipc, "cuda_ipc", channel, Id::neighbour, Id::shm, make_cuda_ipc_channel,
+      {Id::cuda_ipc, "cuda_ipc", channel, Id::local_peer, Id::shm, make_cuda_ipc_channel,
        find_gpu_obstacle},
       {Id::gpudirect, "gpudirect", channel, Id::rails, Id::verbs_transport, make_gpudirect_channel,
        find_gpu_obstacle},

@@ -64,7 +64,8 @@ void CopyChannel::stop() noexcept {
 void CopyChannel::note_revoked() {
   // A close does not wait for the peer's gets, so messages and its frame may still be on their way.
   // The get waits for the stream to end the pipe.
-  if (const Request* call = targets_.first()->request; call != nullptr && call->verb == Verb::get) {
+  if (const Request* call = targets_.first()->request;
+      call != nullptr && call->kind == OpKind::get) {
     peer_ended_ = true;
     return;
   }

@@ -6,9 +6,9 @@
 #include <cstdlib>
 #include <deque>
 
+#include "platform/background_worker.h"
 #include "platform/error.h"
 #include "platform/fork.h"
-#include "platform/janitor.h"
 #include "platform/shared_library.h"
 
 namespace tensorwire::detail::gpu {
@@ -113,7 +113,7 @@ Devices::Devices() {
   if (!found.gpus.empty()) {
     ::pthread_atfork(nullptr, nullptr, [] { stage = Stage::none_found; });
     // Registered after the driver's own handlers, so it runs before them.
-    std::atexit(janitor::retire);
+    std::atexit(background::retire);
   }
 }
 

@@ -4,9 +4,9 @@
 #include <bit>
 #include <optional>
 
+#include "platform/background_worker.h"
 #include "platform/cuda_driver.h"
 #include "platform/error.h"
-#include "platform/janitor.h"
 
 namespace tensorwire::detail::gpu {
 namespace {
@@ -121,7 +121,7 @@ Result<std::shared_ptr<std::byte>> allocate(int device, std::size_t size, bool w
   }
   std::shared_ptr<std::byte> memory(reinterpret_cast<std::byte*>(address),
                                     [device](std::byte* data) {
-                                      janitor::run([device, data] {
+                                      background::run([device, data] {
                                         const Current owner(device);
                                         cuda().mem_free(address_of(data));
                                       });
@@ -176,7 +176,7 @@ Result<Imported> import_memory(int device, const IpcHandle& handle) {
       check(cuda().mem_get_address_range(&start, &size, address), "cuMemGetAddressRange", device);
   auto* data = reinterpret_cast<std::byte*>(address);
   if (!status) {
-    janitor::run([device, data] { close_import(device, data); });
+    background::run([device, data] { close_import(device, data); });
     return status;
   }
   return Imported{data, static_cast<std::size_t>(start + size - address)};

@@ -89,7 +89,8 @@ class Event {
 Status copy(int device, Direction direction, void* to, const void* from, std::size_t size,
             int source_device);
 
-/// It is zeroed in the stream between devices, for which this may `wait`. The janitor frees it.
+/// It is zeroed in the stream between devices, for which this may `wait`. The background worker
+/// frees it.
 Result<std::shared_ptr<std::byte>> allocate(int device, std::size_t size, bool wait);
 /// Usable with every device. It is never freed, since that would wait for them.
 Result<std::byte*> allocate_pinned(int device, std::size_t size);

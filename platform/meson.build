@@ -1,10 +1,10 @@
 library_sources += files(
   'address.cpp',
+  'background_worker.cpp',
   'copy.cpp',
   'error.cpp',
   'fork.cpp',
   'interfaces.cpp',
-  'janitor.cpp',
   'mapping.cpp',
   'shared_library.cpp',
   'socket.cpp',

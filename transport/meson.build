@@ -2,7 +2,7 @@ library_sources += files(
   'shared/local_peer.cpp',
   'shm/ring.cpp',
   'shm/shm.cpp',
-  'tcp/outlet.cpp',
+  'tcp/send_buffer.cpp',
   'tcp/socket_transport.cpp',
 )
 if have_verbs

@@ -28,14 +28,14 @@ std::string explain(int number) {
 /// read ends with the mark, so one from a process that has taken over the pid is never believed.
 class Cma final : public CopyChannel {
  public:
-  explicit Cma(PathHost& host) : CopyChannel(host), neighbour_(Neighbour::of(host)) {}
+  explicit Cma(PathHost& host) : CopyChannel(host), local_peer_(LocalPeer::of(host)) {}
 
   void start() override {
     const Result<Token> mark = make_token();
     if (!mark) {
       return host().refuse(mark.status().message());
     }
-    if (neighbour_.peer_pid() == 0) {
+    if (local_peer_.peer_pid() == 0) {
       return host().refuse("the peers are in different PID namespaces");
     }
     mark_ = *mark;
@@ -74,9 +74,9 @@ class Cma final : public CopyChannel {
     return host().named() && offer(source, to);
   }
   void withdraw(Transfer& /*source*/, std::uint64_t notice) override {
-    neighbour_.post_notice(notice);
+    local_peer_.post_notice(notice);
   }
-  std::uint64_t notices_due() override { return neighbour_.peer_notices(); }
+  std::uint64_t notices_due() override { return local_peer_.peer_notices(); }
 
   [[nodiscard]] bool check(Bytes offer, std::uint64_t length) const noexcept override {
     ByteReader reader(offer);
@@ -100,7 +100,7 @@ class Cma final : public CopyChannel {
     local[count] = {&mark, sizeof mark};
     remote[count++] = {as_pointer(peer_mark_address_), sizeof mark};
     const ssize_t copied =
-        ::process_vm_readv(neighbour_.peer_pid(), local.data(), count, remote.data(), count, 0);
+        ::process_vm_readv(local_peer_.peer_pid(), local.data(), count, remote.data(), count, 0);
     if (copied < 0) {
       return errno;
     }
@@ -117,7 +117,7 @@ class Cma final : public CopyChannel {
       slices = slices.first(1);
       number = read(slices);
     }
-    if (neighbour_.revoked() || number == ESRCH) {
+    if (local_peer_.revoked() || number == ESRCH) {
       note_revoked();
       return 0;
     }
@@ -131,7 +131,7 @@ class Cma final : public CopyChannel {
     return 0;
   }
 
-  Neighbour& neighbour_;
+  LocalPeer& local_peer_;
   bool tried_ = false;
   Token mark_{};
   Token peer_mark_{};
@@ -140,6 +140,6 @@ class Cma final : public CopyChannel {
 
 }  // namespace
 
-std::unique_ptr<PathDriver> make_cma_channel(PathHost& host) { return make_driver<Cma>(host); }
+std::unique_ptr<PathInstance> make_cma_channel(PathHost& host) { return make_path<Cma>(host); }
 
 }  // namespace tensorwire::detail

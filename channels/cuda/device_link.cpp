@@ -2,9 +2,9 @@
 // caller's streams, and the way from host memory onto a device.
 
 #include "channels/cuda/gpu_paths.h"
-#include "channels/cuda/lander.h"
+#include "channels/cuda/host_to_device_copy.h"
 #include "core/wire/layout.h"
-#include "platform/janitor.h"
+#include "platform/background_worker.h"
 
 namespace tensorwire::detail {
 namespace {
@@ -16,13 +16,13 @@ constexpr std::size_t max_gpus = 128;
 
 enum ListStep : std::uint64_t { ask = 1, tell };
 
-class Devices final : public PathDriver, private DeviceLink {
+class Devices final : public PathInstance, private DeviceLink {
  public:
-  explicit Devices(PathHost& host) : PathDriver(host), reminder_(host), lander_(host) {}
+  explicit Devices(PathHost& host) : PathInstance(host), poll_timer_(host), to_device_(host) {}
 
   void start() override { host().accept(); }
   DeviceLink* as_device_link() noexcept override { return this; }
-  bool still_fills(const Request& request) override { return lander_.fills(request); }
+  bool still_fills(const Request& request) override { return to_device_.fills(request); }
   void stop() noexcept override { host().want_work(); }
 
   void on_control(std::uint64_t argument, Bytes body) override {
@@ -30,7 +30,7 @@ class Devices final : public PathDriver, private DeviceLink {
       owes_list_ = true;
       // Starting the driver can take seconds.
       if (gpu::stage == gpu::Stage::untouched) {
-        janitor::run([] { gpu::survey(); });
+        background::run([] { gpu::survey(); });
       }
       host().want_work();
     } else if (argument == tell && has_asked_ && !peer_gpus_) {
@@ -47,13 +47,13 @@ class Devices final : public PathDriver, private DeviceLink {
     if (owes_list_ && !host().fault()) {
       tell_list();
     }
-    return lander_.work() || std::exchange(spinning_, false);
+    return to_device_.work() || std::exchange(spinning_, false);
   }
 
  private:
   void tell_list() {
     if (gpu::stage == gpu::Stage::untouched) {
-      return reminder_.set();
+      return poll_timer_.set();
     }
     const gpu::Survey& survey = gpu::survey();
     const std::size_t count = std::min(survey.gpus.size(), max_gpus);
@@ -80,7 +80,7 @@ class Devices final : public PathDriver, private DeviceLink {
         request.status = host().fault().describe(
             Code::invalid_device,
             fmt::format("{} {} targets {}, but the peer {}",
-                        request.verb == Verb::write ? "tensor" : "mapping", index,
+                        request.kind == OpKind::write ? "tensor" : "mapping", index,
                         to_string(target), describe_gpus(*peer_gpus_, peer_obstacle_)));
         return true;
       }
@@ -114,13 +114,13 @@ class Devices final : public PathDriver, private DeviceLink {
       spinning_ = true;
       host().want_work();
     }
-    reminder_.set();
+    poll_timer_.set();
   }
 
-  void land(Transfer& target) noexcept override { lander_.land(target); }
+  void land(Transfer& target) noexcept override { to_device_.land(target); }
 
-  Reminder reminder_;
-  Lander lander_;
+  PollTimer poll_timer_;
+  HostToDeviceCopy to_device_;
   TimePoint spin_until_{};
   bool spinning_ = false;
   bool was_asked_ = false;
@@ -137,6 +137,6 @@ Status find_gpu_obstacle(const ContextOptions& /*options*/) {
   return obstacle.empty() ? Status() : Status(Code::unreachable, obstacle);
 }
 
-std::unique_ptr<PathDriver> make_device_link(PathHost& host) { return make_driver<Devices>(host); }
+std::unique_ptr<PathInstance> make_device_link(PathHost& host) { return make_path<Devices>(host); }
 
 }  // namespace tensorwire::detail

@@ -45,7 +45,7 @@ void SlotSender::on_free(Bytes body) {
 bool SlotSender::work() {
   for (std::size_t slot = 0; slot < slot_count && !wants_.empty() && !host_.fault(); ++slot) {
     if (states_[slot] == SlotState::free && !fill(slot)) {
-      reminder_.set();
+      poll_timer_.set();
       break;
     }
   }

@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "channels/cuda/copy_batch.h"
-#include "channels/cuda/reminder.h"
+#include "channels/cuda/poll_timer.h"
 #include "core/base/handle_table.h"
 
 // Device memory that a peer cannot fetch where it lies goes through a few slots. The receiver asks
@@ -52,7 +52,7 @@ class SlotSender {
   SlotSender(PathHost& host, Medium& medium, gpu::Direction direction, std::size_t slot_bytes)
       : host_(host),
         medium_(medium),
-        reminder_(host),
+        poll_timer_(host),
         direction_(direction),
         slot_bytes_(slot_bytes) {}
 
@@ -94,7 +94,7 @@ class SlotSender {
 
   PathHost& host_;
   Medium& medium_;
-  Reminder reminder_;
+  PollTimer poll_timer_;
   const gpu::Direction direction_;
   const std::size_t slot_bytes_;
   HandleTable<Source> sources_;

@@ -8,7 +8,7 @@
 
 #include "channels/lanes/lane.h"
 #include "channels/source_table.h"
-#include "core/path/lane_desk.h"
+#include "core/path/lane_registry.h"
 #include "platform/interfaces.h"
 #include "platform/socket.h"
 
@@ -56,8 +56,8 @@ struct StripedPull {
 
 class Lanes final : public Channel, private Lane::Owner {
  public:
-  explicit Lanes(PathHost& host) : Channel(host), desk_(host.io().shared<LaneDesk>()) {}
-  ~Lanes() override { desk_.hosts.erase(invitation_.ticket); }
+  explicit Lanes(PathHost& host) : Channel(host), registry_(host.io().shared<LaneRegistry>()) {}
+  ~Lanes() override { registry_.hosts.erase(invitation_.ticket); }
 
   void start() override {
     const SocketTransport& first = host().io().socket();
@@ -230,7 +230,7 @@ class Lanes final : public Channel, private Lane::Owner {
       return host().fault().raise((ticket ? answer : ticket).status());
     }
     begin_set({invitation_.set + 1, *ticket, *answer});
-    desk_.hosts.emplace(*ticket, [this](std::uint64_t lane, Fd socket) {
+    registry_.hosts.emplace(*ticket, [this](std::uint64_t lane, Fd socket) {
       if (lane >= lanes_.size() || lanes_[lane].has_socket()) {
         return false;
       }
@@ -332,7 +332,7 @@ class Lanes final : public Channel, private Lane::Owner {
         settle(lane.expected.front(), host().fault().status());
       }
     }
-    desk_.hosts.erase(invitation_.ticket);
+    registry_.hosts.erase(invitation_.ticket);
     lanes_.clear();
     timer_.reset();
   }
@@ -402,7 +402,7 @@ class Lanes final : public Channel, private Lane::Owner {
     }
   }
 
-  LaneDesk& desk_;
+  LaneRegistry& registry_;
   SocketAddress peer_;
   std::uint32_t count_ = 0;
   bool greeted_ = false;
@@ -428,6 +428,6 @@ class Lanes final : public Channel, private Lane::Owner {
 
 }  // namespace
 
-std::unique_ptr<PathDriver> make_lanes_channel(PathHost& host) { return make_driver<Lanes>(host); }
+std::unique_ptr<PathInstance> make_lanes_channel(PathHost& host) { return make_path<Lanes>(host); }
 
 }  // namespace tensorwire::detail

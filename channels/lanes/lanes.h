@@ -5,6 +5,6 @@
 namespace tensorwire::detail {
 
 /// Stripes tensors over several TCP connections to the pipe's own port.
-std::unique_ptr<PathDriver> make_lanes_channel(PathHost& host);
+std::unique_ptr<PathInstance> make_lanes_channel(PathHost& host);
 
 }  // namespace tensorwire::detail

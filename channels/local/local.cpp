@@ -95,6 +95,6 @@ class Local final : public CopyChannel {
 
 }  // namespace
 
-std::unique_ptr<PathDriver> make_local_channel(PathHost& host) { return make_driver<Local>(host); }
+std::unique_ptr<PathInstance> make_local_channel(PathHost& host) { return make_path<Local>(host); }
 
 }  // namespace tensorwire::detail

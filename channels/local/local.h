@@ -5,6 +5,6 @@
 namespace tensorwire::detail {
 
 /// One copy, between two contexts of one process.
-std::unique_ptr<PathDriver> make_local_channel(PathHost& host);
+std::unique_ptr<PathInstance> make_local_channel(PathHost& host);
 
 }  // namespace tensorwire::detail

@@ -51,20 +51,20 @@ class Import {
 
 class Mapped final : public CopyChannel {
  public:
-  explicit Mapped(PathHost& host) : CopyChannel(host), neighbour_(Neighbour::of(host)) {}
-  ~Mapped() override { neighbour_.set_handler(PathId::mapped, nullptr); }
+  explicit Mapped(PathHost& host) : CopyChannel(host), local_peer_(LocalPeer::of(host)) {}
+  ~Mapped() override { local_peer_.set_handler(PathId::mapped, nullptr); }
 
   // The trial is a region of one page, which holds a token. Each end first says that it is ready
   // for descriptors, and on hearing so passes its own and tells the token.
 
   void start() override {
-    neighbour_.set_handler(PathId::mapped,
-                           [this](std::uint64_t label, const Fd& fd) { map(label, fd); });
+    local_peer_.set_handler(PathId::mapped,
+                            [this](std::uint64_t label, const Fd& fd) { map(label, fd); });
     host().send(trial_label, {});
   }
 
   void on_control(std::uint64_t label, Bytes body) override {
-    neighbour_.collect();
+    local_peer_.collect();
     if (label != trial_label) {
       mappings_.erase(label);
     } else if (++trial_steps_ == 1) {
@@ -87,7 +87,7 @@ class Mapped final : public CopyChannel {
     auto shared = shared_.find(region.id);
     if (shared == shared_.end()) {
       if ((shared_.size() >= max_mappings && !evict()) ||
-          neighbour_.pass(PathId::mapped, last_label_ + 1, region.shared.fd) != 0) {
+          local_peer_.pass(PathId::mapped, last_label_ + 1, region.shared.fd) != 0) {
         return false;
       }
       shared = shared_.emplace(region.id, Shared{.label = ++last_label_}).first;
@@ -100,9 +100,9 @@ class Mapped final : public CopyChannel {
 
   bool share(Transfer& source, ByteBuffer& to) override { return offer(source, to); }
   void withdraw(Transfer& /*source*/, std::uint64_t notice) override {
-    neighbour_.post_notice(notice);
+    local_peer_.post_notice(notice);
   }
-  std::uint64_t notices_due() override { return neighbour_.peer_notices(); }
+  std::uint64_t notices_due() override { return local_peer_.peer_notices(); }
 
   void release(Transfer& source) override { --shared_.at(source.region->memory->id).offers; }
 
@@ -137,7 +137,7 @@ class Mapped final : public CopyChannel {
       return host().refuse("this kernel cannot share memory read-only; that takes Linux 5.1");
     }
     std::memcpy(page->mapping.data(), token->data(), sizeof(Token));
-    if (const int number = neighbour_.pass(PathId::mapped, trial_label, page->fd)) {
+    if (const int number = local_peer_.pass(PathId::mapped, trial_label, page->fd)) {
       return host().refuse("cannot pass a descriptor: " + describe_errno(number));
     }
     host().send(trial_label, bytes_of(*token));
@@ -195,7 +195,7 @@ class Mapped final : public CopyChannel {
       const auto offer = ByteReader(slice.offer).get<Offer>();
       if (found == mappings_.end() || found->first != offer.label) {
         if (!mappings_.contains(offer.label)) {
-          neighbour_.collect();
+          local_peer_.collect();
         }
         found = mappings_.find(offer.label);
       }
@@ -214,14 +214,14 @@ class Mapped final : public CopyChannel {
       ++count;
     }
     finish_streaming();
-    if (neighbour_.revoked()) {
+    if (local_peer_.revoked()) {
       note_revoked();
       return 0;
     }
     return count;
   }
 
-  Neighbour& neighbour_;
+  LocalPeer& local_peer_;
   int trial_steps_ = 0;
   /// This end's regions that the peer has mapped, by their ids.
   std::unordered_map<std::uint64_t, Shared> shared_;
@@ -233,8 +233,8 @@ class Mapped final : public CopyChannel {
 
 }  // namespace
 
-std::unique_ptr<PathDriver> make_mapped_channel(PathHost& host) {
-  return make_driver<Mapped>(host);
+std::unique_ptr<PathInstance> make_mapped_channel(PathHost& host) {
+  return make_path<Mapped>(host);
 }
 
 }  // namespace tensorwire::detail

@@ -5,6 +5,6 @@
 namespace tensorwire::detail {
 
 /// One copy by the receiver, out of a region of the sender's that it maps read-only.
-std::unique_ptr<PathDriver> make_mapped_channel(PathHost& host);
+std::unique_ptr<PathInstance> make_mapped_channel(PathHost& host);
 
 }  // namespace tensorwire::detail

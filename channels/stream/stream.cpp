@@ -126,7 +126,7 @@ class Stream final : public Channel {
     }
   }
 
-  Transfer* landing(const FrameHeader& header) override {
+  Transfer* bulk_target(const FrameHeader& header) override {
     Transfer* target = pulled_.first();
     if (target == nullptr || header.length > target->length - target->moved) {
       return nullptr;
@@ -134,7 +134,7 @@ class Stream final : public Channel {
     return (header.length == 0) == (header.flags == withdrawn_flag) ? target : nullptr;
   }
 
-  void landed(const FrameHeader& header) override {
+  void bulk_arrived(const FrameHeader& header) override {
     Transfer& target = *pulled_.first();
     target.moved += header.length;
     if (target.moved == target.length || header.length == 0) {
@@ -189,8 +189,8 @@ class Stream final : public Channel {
 
 }  // namespace
 
-std::unique_ptr<PathDriver> make_stream_channel(PathHost& host) {
-  return make_driver<Stream>(host);
+std::unique_ptr<PathInstance> make_stream_channel(PathHost& host) {
+  return make_path<Stream>(host);
 }
 
 }  // namespace tensorwire::detail

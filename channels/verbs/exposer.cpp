@@ -41,12 +41,12 @@ bool Exposer::share(Transfer& source, ByteBuffer& to) {
     if (!rail->works()) {
       continue;
     }
-    Lane& lane = lane_of(*rail);
-    MemoryKey& key = lane.keys[source.handle];
+    RailState& state = lane_of(*rail);
+    MemoryKey& key = state.keys[source.handle];
     // The owner would have to flush what a NIC wrote to its GPU, so it fetches those puts itself.
     key = key ? std::move(key)
-              : lane.memory.register_for_peer(source, source.writable && source.device == Device{},
-                                              alias);
+              : state.memory.register_for_peer(source, source.writable && source.device == Device{},
+                                               alias);
     if (key) {
       to.put(RailKey{rail->id(), key.remote()});
     }
@@ -75,15 +75,15 @@ void Exposer::end_graces() noexcept {
 }
 
 bool Exposer::has_keys(const Transfer& source) const {
-  return std::any_of(lanes_.begin(), lanes_.end(), [&](const auto& lane) {
-    const auto key = lane.second.keys.find(source.handle);
-    return key != lane.second.keys.end() && key->second;
+  return std::any_of(rail_states_.begin(), rail_states_.end(), [&](const auto& state) {
+    const auto key = state.second.keys.find(source.handle);
+    return key != state.second.keys.end() && key->second;
   });
 }
 
 void Exposer::drop_keys(std::uint64_t handle) noexcept {
-  for (auto& [id, lane] : lanes_) {
-    auto key = lane.keys.extract(handle);
+  for (auto& [id, state] : rail_states_) {
+    auto key = state.keys.extract(handle);
     for (const std::unique_ptr<Rail>& rail : rails_.all()) {
       if (key && rail->id() == id && !key.mapped().end()) {
         rail->queue().silence();
@@ -96,10 +96,10 @@ void Exposer::drop_keys(std::uint64_t handle) noexcept {
 void Exposer::release(const Transfer& source) noexcept {
   drop_keys(source.handle);
   if (sources_.find(source.handle)->granted) {
-    for (auto& [id, lane] : lanes_) {
+    for (auto& [id, state] : rail_states_) {
       for (std::size_t slot = 0; slot < segment_slots; ++slot) {
-        if (lane.handles[slot] == source.handle) {
-          lane.memory.close(slot);
+        if (state.handles[slot] == source.handle) {
+          state.memory.close(slot);
         }
       }
     }
@@ -119,10 +119,10 @@ void Exposer::on_want(const Want& want) {
   if (rail == nullptr) {
     return;
   }
-  Lane& lane = lane_of(*rail);
+  RailState& state = lane_of(*rail);
   const RailMemory::Window window =
-      lane.memory.open(want.slot, source->piece, want.offset, want.length);
-  lane.handles[want.slot] = want.handle;
+      state.memory.open(want.slot, source->piece, want.offset, want.length);
+  state.handles[want.slot] = want.handle;
   source->granted = true;
   if (window.bounced) {
     copy_bytes(window.data, source->piece.data + want.offset, window.length);
@@ -134,8 +134,8 @@ void Exposer::on_want(const Want& want) {
 }
 
 void Exposer::forget(const RegionMemory& region) noexcept {
-  for (auto& [id, lane] : lanes_) {
-    lane.memory.forget(region);
+  for (auto& [id, state] : rail_states_) {
+    state.memory.forget(region);
   }
 }
 

@@ -21,9 +21,9 @@ class Exposer {
   [[nodiscard]] bool has_keys(const Transfer& source) const;
   void on_want(const Want& want);
   void forget(const RegionMemory& region) noexcept;
-  void on_rail_down(const Rail& rail) noexcept { lanes_.erase(rail.id()); }
+  void on_rail_down(const Rail& rail) noexcept { rail_states_.erase(rail.id()); }
   void stop() noexcept {
-    lanes_.clear();
+    rail_states_.clear();
     timer_.reset();
   }
 
@@ -35,8 +35,8 @@ class Exposer {
     std::uint64_t alias = 0;
   };
 
-  struct Lane {
-    Lane(PathHost& host, Rails& rails, Rail& rail)
+  struct RailState {
+    RailState(PathHost& host, Rails& rails, Rail& rail)
         : memory(host, rails, rail, IBV_ACCESS_REMOTE_READ) {}
 
     RailMemory memory;
@@ -48,14 +48,14 @@ class Exposer {
 
   void drop_keys(std::uint64_t handle) noexcept;
   void end_graces() noexcept;
-  Lane& lane_of(Rail& rail) {
-    return lanes_.try_emplace(rail.id(), host_, rails_, rail).first->second;
+  RailState& lane_of(Rail& rail) {
+    return rail_states_.try_emplace(rail.id(), host_, rails_, rail).first->second;
   }
 
   PathHost& host_;
   Rails& rails_;
   HandleTable<Source> sources_;
-  std::map<std::uint32_t, Lane> lanes_;
+  std::map<std::uint32_t, RailState> rail_states_;
   /// When each withdrawn source loses its keys, in order.
   std::deque<std::pair<TimePoint, std::uint64_t>> graces_;
   std::optional<Timer> timer_;

@@ -72,30 +72,30 @@ void Fetcher::dispatch() {
         obstacle != nullptr || range.job->failure != nullptr || range.job->target->abandoned()) {
       waiting_.pop_front();
       settle(range, obstacle);
-    } else if (Lane* lane = choose_lane(*range.job)) {
-      start(*lane);
+    } else if (RailState* state = choose_lane(*range.job)) {
+      start(*state);
     } else {
       break;
     }
   }
-  for (auto& [id, lane] : lanes_) {
-    confirm_stores(lane);
-    lane.rail.queue().ring_doorbell();
+  for (auto& [id, state] : rail_states_) {
+    confirm_stores(state);
+    state.rail.queue().ring_doorbell();
   }
 }
 
 /// A WRITE's completion shows only that the far NIC has it. A READ behind it shows that memory has.
-void Fetcher::confirm_stores(Lane& lane) const {
-  if (lane.unconfirmed != 0) {
-    lane.segments[lane.last_store].confirms = std::exchange(lane.unconfirmed, 0);
-    lane.rail.queue().read(lane.memory.scratch(), lane.last_stored,
-                           static_cast<std::uint8_t>(first_tag_ + lane.last_store));
+void Fetcher::confirm_stores(RailState& state) const {
+  if (state.unconfirmed != 0) {
+    state.segments[state.last_store].confirms = std::exchange(state.unconfirmed, 0);
+    state.rail.queue().read(state.memory.scratch(), state.last_stored,
+                            static_cast<std::uint8_t>(first_tag_ + state.last_store));
   }
 }
 
 bool Fetcher::still_fills(const Request& request) {
-  for (const auto& [id, lane] : lanes_) {
-    for (const Segment& segment : lane.segments) {
+  for (const auto& [id, state] : rail_states_) {
+    for (const Segment& segment : state.segments) {
       if (segment.state == Segment::State::reading && segment.bounce == nullptr &&
           segment.range.job->target->request == &request) {
         return true;
@@ -114,8 +114,8 @@ const char* Fetcher::find_obstacle(const Job& job) const noexcept {
   const char* obstacle = "no RDMA rail is up";
   for (const std::unique_ptr<Rail>& rail : rails_.all()) {
     if (reaches(*rail, *job.target)) {
-      const auto lane = lanes_.find(rail->id());
-      if (lane == lanes_.end() || !lane->second.starved) {
+      const auto state = rail_states_.find(rail->id());
+      if (state == rail_states_.end() || !state->second.starved) {
         return nullptr;
       }
       obstacle = "no memory could be pinned for RDMA";
@@ -124,102 +124,102 @@ const char* Fetcher::find_obstacle(const Job& job) const noexcept {
   return obstacle;
 }
 
-void Fetcher::starve(Lane& lane, std::size_t slot) {
-  waiting_.push_front(lane.segments[slot].range);
-  vacate(lane, slot);
-  lane.starved = true;
+void Fetcher::starve(RailState& state, std::size_t slot) {
+  waiting_.push_front(state.segments[slot].range);
+  vacate(state, slot);
+  state.starved = true;
 }
 
-Fetcher::Lane* Fetcher::choose_lane(const Job& job) {
-  Lane* best = nullptr;
+Fetcher::RailState* Fetcher::choose_lane(const Job& job) {
+  RailState* best = nullptr;
   std::size_t least = 0;
   for (const std::unique_ptr<Rail>& rail : rails_.all()) {
     if (!reaches(*rail, *job.target)) {
       continue;
     }
-    Lane& lane = lanes_.try_emplace(rail->id(), host_, rails_, *rail).first->second;
+    RailState& state = rail_states_.try_emplace(rail->id(), host_, rails_, *rail).first->second;
     const bool far = job.numa_node >= 0 && job.numa_node != rail->port().info.numa_node;
-    const std::size_t load = lane.bytes + (far ? min_stripe_bytes : 0);
+    const std::size_t load = state.bytes + (far ? min_stripe_bytes : 0);
     // More READs than the peer accepts would hold up the frames behind them.
-    if (!lane.starved && lane.count < std::min<std::size_t>(segment_slots, rail->max_reads()) &&
-        lane.bytes < max_bytes_per_rail && (best == nullptr || load < least)) {
-      best = &lane;
+    if (!state.starved && state.count < std::min<std::size_t>(segment_slots, rail->max_reads()) &&
+        state.bytes < max_bytes_per_rail && (best == nullptr || load < least)) {
+      best = &state;
       least = load;
     }
   }
   return best;
 }
 
-void Fetcher::start(Lane& lane) {
+void Fetcher::start(RailState& state) {
   const auto slot = static_cast<std::size_t>(
-      std::find_if(lane.segments.begin(), lane.segments.end(),
+      std::find_if(state.segments.begin(), state.segments.end(),
                    [](const Segment& each) { return each.state == Segment::State::free; }) -
-      lane.segments.begin());
-  Segment& segment = lane.segments[slot];
+      state.segments.begin());
+  Segment& segment = state.segments[slot];
   segment = {Segment::State::asked, waiting_.front()};
   waiting_.pop_front();
-  ++lane.count;
-  lane.bytes += segment.range.length;
-  shorten(lane, segment.range,
-          std::min<std::size_t>(segment.range.job->step, lane.rail.max_transfer()));
+  ++state.count;
+  state.bytes += segment.range.length;
+  shorten(state, segment.range,
+          std::min<std::size_t>(segment.range.job->step, state.rail.max_transfer()));
 
   const Transfer& target = *segment.range.job->target;
   const std::uint64_t offset = target.offset + segment.range.offset;
-  if (const std::optional<RemoteAddress> start = find_address(target, lane.rail)) {
-    return read(lane, slot, {start->address + segment.range.offset, start->key});
+  if (const std::optional<RemoteAddress> start = find_address(target, state.rail)) {
+    return read(state, slot, {start->address + segment.range.offset, start->key});
   }
   const auto offer = ByteReader(target.offer).get<VerbsOffer>();
   host_.send(verbs_want,
              bytes_of(Want{offer.handle, offset, static_cast<std::uint32_t>(segment.range.length),
-                           lane.rail.id(), slot}));
+                           state.rail.id(), slot}));
 }
 
 /// Puts what lies past `length` back at the head of the queue.
-void Fetcher::shorten(Lane& lane, Range& range, std::size_t length) {
+void Fetcher::shorten(RailState& state, Range& range, std::size_t length) {
   if (length < range.length) {
     waiting_.push_front({range.job, range.offset + length, range.length - length});
-    lane.bytes -= range.length - length;
+    state.bytes -= range.length - length;
     range.length = length;
   }
 }
 
 void Fetcher::on_grant(const Grant& grant) {
-  const auto found = lanes_.find(grant.rail);
-  if (found == lanes_.end()) {
+  const auto found = rail_states_.find(grant.rail);
+  if (found == rail_states_.end()) {
     return;  // The rail has failed, and the segment has gone to another.
   }
-  Lane& lane = found->second;
-  if (grant.slot >= segment_slots || lane.segments[grant.slot].state != Segment::State::asked ||
-      grant.length > lane.segments[grant.slot].range.length) {
+  RailState& state = found->second;
+  if (grant.slot >= segment_slots || state.segments[grant.slot].state != Segment::State::asked ||
+      grant.length > state.segments[grant.slot].range.length) {
     return host_.fault().breach("it granted a read that nobody asked for");
   }
   host_.want_work();
   if (grant.length == 0) {
-    return starve(lane, grant.slot);
+    return starve(state, grant.slot);
   }
-  Range& range = lane.segments[grant.slot].range;
+  Range& range = state.segments[grant.slot].range;
   if (range.job->target->abandoned()) {
-    return settle(vacate(lane, grant.slot), nullptr);
+    return settle(vacate(state, grant.slot), nullptr);
   }
   if (grant.length < range.length) {
     range.job->step = grant.length;
-    shorten(lane, range, grant.length);
+    shorten(state, range, grant.length);
   }
-  read(lane, grant.slot, {grant.address, grant.key});
+  read(state, grant.slot, {grant.address, grant.key});
 }
 
-void Fetcher::read(Lane& lane, std::size_t slot, RemoteAddress from) {
-  Segment& segment = lane.segments[slot];
+void Fetcher::read(RailState& state, std::size_t slot, RemoteAddress from) {
+  Segment& segment = state.segments[slot];
   Range& range = segment.range;
   const RailMemory::Window window =
-      lane.memory.open(slot, *range.job->target, range.offset, range.length);
+      state.memory.open(slot, *range.job->target, range.offset, range.length);
   const Transfer& target = *range.job->target;
-  if (window.length == 0 || (target.writable && lane.memory.scratch().length == 0)) {
-    return starve(lane, slot);
+  if (window.length == 0 || (target.writable && state.memory.scratch().length == 0)) {
+    return starve(state, slot);
   }
   if (window.length < range.length) {
     range.job->step = window.length;
-    shorten(lane, range, window.length);
+    shorten(state, range, window.length);
   }
   const LocalRange local{window.data, static_cast<std::uint32_t>(window.length),
                          window.key->local()};
@@ -228,15 +228,15 @@ void Fetcher::read(Lane& lane, std::size_t slot, RemoteAddress from) {
       std::memcpy(window.data, target.data + range.offset, window.length);
     }
     segment.state = Segment::State::storing;
-    lane.rail.queue().store(local, from);
-    lane.unconfirmed |= 1U << slot;
-    lane.last_store = slot;
-    lane.last_stored = from;
+    state.rail.queue().store(local, from);
+    state.unconfirmed |= 1U << slot;
+    state.last_store = slot;
+    state.last_stored = from;
     return;
   }
   segment.state = Segment::State::reading;
   segment.bounce = window.bounced ? window.data : nullptr;
-  lane.rail.queue().read(local, from, static_cast<std::uint8_t>(first_tag_ + slot));
+  state.rail.queue().read(local, from, static_cast<std::uint8_t>(first_tag_ + slot));
 }
 
 void Fetcher::on_read(const Rail& rail, std::size_t tag) {
@@ -244,14 +244,14 @@ void Fetcher::on_read(const Rail& rail, std::size_t tag) {
   if (slot >= segment_slots) {
     return;  // It is the other channel's.
   }
-  Lane& lane = lanes_.at(rail.id());
-  const Segment& segment = lane.segments[slot];
+  RailState& state = rail_states_.at(rail.id());
+  const Segment& segment = state.segments[slot];
   if (!waiting_.empty()) {
     host_.want_work();
   }
   if (segment.state == Segment::State::storing) {
     for (std::uint32_t rest = segment.confirms; rest != 0; rest &= rest - 1) {
-      settle(vacate(lane, static_cast<std::size_t>(std::countr_zero(rest))), nullptr);
+      settle(vacate(state, static_cast<std::size_t>(std::countr_zero(rest))), nullptr);
     }
     return;
   }
@@ -261,15 +261,15 @@ void Fetcher::on_read(const Rail& rail, std::size_t tag) {
   }
   rail.counters().reads.add(1);
   rail.counters().bytes_read.add(segment.range.length);
-  settle(vacate(lane, slot), nullptr);
+  settle(vacate(state, slot), nullptr);
 }
 
-Fetcher::Range Fetcher::vacate(Lane& lane, std::size_t slot) noexcept {
-  Segment& segment = lane.segments[slot];
+Fetcher::Range Fetcher::vacate(RailState& state, std::size_t slot) noexcept {
+  Segment& segment = state.segments[slot];
   segment.state = Segment::State::free;
-  lane.memory.close(slot);
-  --lane.count;
-  lane.bytes -= segment.range.length;
+  state.memory.close(slot);
+  --state.count;
+  state.bytes -= segment.range.length;
   return segment.range;
 }
 
@@ -286,16 +286,16 @@ void Fetcher::settle(const Range& range, const char* failure) {
       status = Status(Code::device_error, flushed.message());
     }
     jobs_.erase(range.job);
-    for (auto& [id, lane] : lanes_) {
-      lane.starved = lane.starved && !jobs_.empty();
+    for (auto& [id, state] : rail_states_) {
+      state.starved = state.starved && !jobs_.empty();
     }
     target.owner->fetched(target, status);
   }
 }
 
 void Fetcher::on_rail_down(const Rail& rail) {
-  if (auto lane = lanes_.extract(rail.id())) {
-    for (const Segment& segment : lane.mapped().segments) {
+  if (auto state = rail_states_.extract(rail.id())) {
+    for (const Segment& segment : state.mapped().segments) {
       if (segment.state != Segment::State::free) {
         waiting_.push_front(segment.range);
       }
@@ -305,13 +305,13 @@ void Fetcher::on_rail_down(const Rail& rail) {
 }
 
 void Fetcher::forget(const RegionMemory& region) noexcept {
-  for (auto& [id, lane] : lanes_) {
-    lane.memory.forget(region);
+  for (auto& [id, state] : rail_states_) {
+    state.memory.forget(region);
   }
 }
 
 void Fetcher::stop() noexcept {
-  lanes_.clear();
+  rail_states_.clear();
   waiting_.clear();
   for (const Job& job : std::exchange(jobs_, {})) {
     static_cast<void>(flush(*job.target));

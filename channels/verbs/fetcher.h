@@ -57,8 +57,8 @@ class Fetcher {
     std::uint32_t confirms = 0;
   };
 
-  struct Lane {
-    Lane(PathHost& host, Rails& rails, Rail& of)
+  struct RailState {
+    RailState(PathHost& host, Rails& rails, Rail& of)
         : rail(of), memory(host, rails, of, IBV_ACCESS_LOCAL_WRITE) {}
 
     Rail& rail;
@@ -75,14 +75,14 @@ class Fetcher {
   };
 
   void admit(Transfer& target);
-  Lane* choose_lane(const Job& job);
-  void start(Lane& lane);
-  void read(Lane& lane, std::size_t slot, RemoteAddress from);
-  void shorten(Lane& lane, Range& range, std::size_t length);
-  static Range vacate(Lane& lane, std::size_t slot) noexcept;
-  void starve(Lane& lane, std::size_t slot);
+  RailState* choose_lane(const Job& job);
+  void start(RailState& state);
+  void read(RailState& state, std::size_t slot, RemoteAddress from);
+  void shorten(RailState& state, Range& range, std::size_t length);
+  static Range vacate(RailState& state, std::size_t slot) noexcept;
+  void starve(RailState& state, std::size_t slot);
   [[nodiscard]] const char* find_obstacle(const Job& job) const noexcept;
-  void confirm_stores(Lane& lane) const;
+  void confirm_stores(RailState& state) const;
   void settle(const Range& range, const char* failure);
 
   PathHost& host_;
@@ -91,7 +91,7 @@ class Fetcher {
   Queue<Transfer> new_;
   std::list<Job> jobs_;
   std::deque<Range> waiting_;
-  std::map<std::uint32_t, Lane> lanes_;
+  std::map<std::uint32_t, RailState> rail_states_;
 };
 
 }  // namespace tensorwire::detail

@@ -1,6 +1,6 @@
 #include "channels/verbs/exposer.h"
 #include "channels/verbs/fetcher.h"
-#include "transport/verbs/verbs.h"
+#include "transport/shared/rails/rdma_paths.h"
 
 namespace tensorwire::detail {
 namespace {
@@ -94,11 +94,11 @@ class VerbsChannel final : public Channel, private RailUser {
 
 }  // namespace
 
-std::unique_ptr<PathDriver> make_verbs_channel(PathHost& host) {
+std::unique_ptr<PathInstance> make_verbs_channel(PathHost& host) {
   return std::make_unique<VerbsChannel>(host, DeviceType::cpu);
 }
 
-std::unique_ptr<PathDriver> make_gpudirect_channel(PathHost& host) {
+std::unique_ptr<PathInstance> make_gpudirect_channel(PathHost& host) {
   return std::make_unique<VerbsChannel>(host, DeviceType::cuda);
 }
 

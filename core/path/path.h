@@ -16,7 +16,7 @@
 namespace tensorwire::detail {
 
 class Channel;
-class PathDriver;
+class PathInstance;
 class PathSet;
 class PipeIo;
 
@@ -25,8 +25,8 @@ class PathHost {
  public:
   /// True at the end that dialled.
   [[nodiscard]] virtual bool connecting() const noexcept = 0;
-  /// The driver of the path that this one needs.
-  [[nodiscard]] virtual PathDriver& needed() const noexcept = 0;
+  /// The instance of the path that this one needs.
+  [[nodiscard]] virtual PathInstance& needed() const noexcept = 0;
   /// The transport that carries the pipe's frames now.
   [[nodiscard]] virtual PathId transport() const noexcept = 0;
   [[nodiscard]] virtual PipeIo& io() const noexcept = 0;
@@ -78,12 +78,12 @@ class DeviceLink {
 };
 
 /// One path of one pipe. Every call comes from the loop's holder.
-class PathDriver {
+class PathInstance {
  public:
-  explicit PathDriver(PathHost& host) noexcept : host_(host) {}
-  PathDriver(const PathDriver&) = delete;
-  PathDriver& operator=(const PathDriver&) = delete;
-  virtual ~PathDriver() = default;
+  explicit PathInstance(PathHost& host) noexcept : host_(host) {}
+  PathInstance(const PathInstance&) = delete;
+  PathInstance& operator=(const PathInstance&) = delete;
+  virtual ~PathInstance() = default;
 
   /// Begins the trial with the peer, which must lead to `accept` or `refuse` at one end at least.
   virtual void start() = 0;
@@ -129,9 +129,9 @@ enum class Fit : std::uint8_t {
 };
 
 /// Moves one tensor's bytes. The sender offers, and the receiver fetches.
-class Channel : public PathDriver {
+class Channel : public PathInstance {
  public:
-  using PathDriver::PathDriver;
+  using PathInstance::PathInstance;
   Channel* as_channel() noexcept final { return this; }
 
   /// Whether its sources are on GPUs. Only such a channel is asked to fetch into one.
@@ -179,8 +179,8 @@ class Channel : public PathDriver {
   virtual void produced() {}
   /// The fetch that a frame's body is for, from its first `moved` bytes on. Null if the peer had no
   /// right to send it.
-  virtual Transfer* landing(const FrameHeader& /*header*/) { return nullptr; }
-  virtual void landed(const FrameHeader& /*header*/) {}
+  virtual Transfer* bulk_target(const FrameHeader& /*header*/) { return nullptr; }
+  virtual void bulk_arrived(const FrameHeader& /*header*/) {}
 };
 
 /// Users see the first two. A `support` runs only if another path needs it, and a `service` always.
@@ -198,16 +198,16 @@ struct PathType {
   /// For a channel: a list of transports without this one rules it out, unless it is named.
   PathId companion = PathId::none;
   /// Null for the two that are part of the protocol: the socket, and `inline`.
-  std::unique_ptr<PathDriver> (*make)(PathHost& host) = nullptr;
+  std::unique_ptr<PathInstance> (*make)(PathHost& host) = nullptr;
   /// Why this host cannot use it with any peer; `invalid_argument` for a bad option. May be null.
   Status (*find_obstacle)(const ContextOptions& options) = nullptr;
   /// A path whose trial must end first, either way.
   PathId after = PathId::none;
 };
 
-template <typename Driver>
-std::unique_ptr<PathDriver> make_driver(PathHost& host) {
-  return std::make_unique<Driver>(host);
+template <typename Instance>
+std::unique_ptr<PathInstance> make_path(PathHost& host) {
+  return std::make_unique<Instance>(host);
 }
 
 /// The paths of this build.

@@ -26,8 +26,8 @@ class PathSet::Slot final : public PathHost {
       : type(*choice.type), refusal(choice.refusal), set_(set), named_(choice.named) {}
 
   [[nodiscard]] bool connecting() const noexcept override { return set_.connecting_; }
-  [[nodiscard]] PathDriver& needed() const noexcept override {
-    return *set_.find(type.needs)->driver;
+  [[nodiscard]] PathInstance& needed() const noexcept override {
+    return *set_.find(type.needs)->instance;
   }
   [[nodiscard]] PathId transport() const noexcept override { return set_.transport_; }
   [[nodiscard]] PipeIo& io() const noexcept override { return set_.host_.io(); }
@@ -61,7 +61,7 @@ class PathSet::Slot final : public PathHost {
     set_.move_to(*this);
     set_.host_.paths_changed();
   }
-  void want_polls() noexcept override { set_.polled_.push_back(driver.get()); }
+  void want_polls() noexcept override { set_.polled_.push_back(instance.get()); }
   void want_work() noexcept override { set_.working_ |= mask_of(type.id); }
   void want_output() noexcept override { set_.producing_ |= mask_of(type.id); }
   void want_reshare() noexcept override { set_.resharing_ |= mask_of(type.id); }
@@ -87,7 +87,7 @@ class PathSet::Slot final : public PathHost {
   std::string refusal;
   /// Why it last left a tensor to another channel.
   std::string remark;
-  std::unique_ptr<PathDriver> driver;
+  std::unique_ptr<PathInstance> instance;
   bool started = false;
   /// It has worked at both ends, whatever has happened since.
   bool agreed = false;
@@ -97,8 +97,8 @@ class PathSet::Slot final : public PathHost {
     if (accepted_ && peer_accepted_ && !refused() && !agreed) {
       agreed = true;
       set_.usable_ |= mask_of(type.id);
-      set_.channels_[index_of(type.id)] = driver != nullptr ? driver->as_channel() : nullptr;
-      if (DeviceLink* devices = driver != nullptr ? driver->as_device_link() : nullptr) {
+      set_.channels_[index_of(type.id)] = instance != nullptr ? instance->as_channel() : nullptr;
+      if (DeviceLink* devices = instance != nullptr ? instance->as_device_link() : nullptr) {
         set_.devices_ = devices;
       }
     }
@@ -159,14 +159,14 @@ void PathSet::on_verdict(const FrameHeader& header, Bytes body) {
 void PathSet::on_control(const FrameHeader& header, Bytes body) {
   Slot* slot = find(header.path);
   // The peer may have begun a trial before it learnt of the refusal.
-  if (slot != nullptr && slot->refused() && (!slot->agreed || slot->driver == nullptr)) {
+  if (slot != nullptr && slot->refused() && (!slot->agreed || slot->instance == nullptr)) {
     return;
   }
-  if (slot == nullptr || slot->driver == nullptr) {
+  if (slot == nullptr || slot->instance == nullptr) {
     fault_.breach("it addressed path {}, which is not running", index_of(header.path));
     return;
   }
-  slot->driver->on_control(header.argument, body);
+  slot->instance->on_control(header.argument, body);
 }
 
 bool PathSet::settle() {
@@ -182,8 +182,8 @@ bool PathSet::settle() {
         (before == nullptr || before->agreed || before->refused())) {
       slot->started = true;
       if (slot->type.make != nullptr) {
-        slot->driver = slot->type.make(*slot);
-        slot->driver->start();
+        slot->instance = slot->type.make(*slot);
+        slot->instance->start();
       } else {
         slot->accept();
       }
@@ -226,8 +226,8 @@ void PathSet::drop_unused() {
     if (used) {
       needed |= mask_of(type.needs);
     } else {
-      std::erase(polled_, (*slot)->driver.get());
-      (*slot)->driver.reset();
+      std::erase(polled_, (*slot)->instance.get());
+      (*slot)->instance.reset();
       working_ &= ~mask_of(type.id);
     }
   }
@@ -235,8 +235,8 @@ void PathSet::drop_unused() {
 
 void PathSet::move_to(Slot& transport) noexcept {
   transport_ = transport.type.id;
-  if (transport.driver != nullptr) {
-    link_.plan_move(transport_, *transport.driver->as_transport());
+  if (transport.instance != nullptr) {
+    link_.plan_move(transport_, *transport.instance->as_transport());
   }
 }
 
@@ -324,13 +324,13 @@ bool PathSet::note_passed_on(PathId from, std::string_view why) {
 
 bool PathSet::reads_sources() const noexcept {
   return std::any_of(slots_.begin(), slots_.end(), [](const auto& slot) {
-    return slot->driver != nullptr && slot->driver->reads_sources();
+    return slot->instance != nullptr && slot->instance->reads_sources();
   });
 }
 
 bool PathSet::still_fills(const Request& request) {
   return std::any_of(slots_.begin(), slots_.end(), [&](const auto& slot) {
-    return slot->driver != nullptr && slot->driver->still_fills(request);
+    return slot->instance != nullptr && slot->instance->still_fills(request);
   });
 }
 
@@ -372,21 +372,21 @@ std::string PathSet::explain_channels() const {
 
 bool PathSet::poll() {
   bool worked = false;
-  for (PathDriver* driver : polled_) {
-    worked |= driver->poll();
+  for (PathInstance* instance : polled_) {
+    worked |= instance->poll();
   }
   return worked;
 }
 
 bool PathSet::arm() {
   return std::all_of(polled_.begin(), polled_.end(),
-                     [](PathDriver* driver) { return driver->arm(); });
+                     [](PathInstance* instance) { return instance->arm(); });
 }
 
 void PathSet::work() {
   for (PathMask rest = std::exchange(working_, 0); rest != 0;) {
     const PathId id = take_lowest(rest);
-    if (find(id)->driver->work()) {
+    if (find(id)->instance->work()) {
       working_ |= mask_of(id);
     }
   }
@@ -406,8 +406,8 @@ Channel* PathSet::produce() {
 void PathSet::stop() noexcept {
   producing_ = 0;
   for (const auto& slot : slots_) {
-    if (slot->driver != nullptr) {
-      slot->driver->stop();
+    if (slot->instance != nullptr) {
+      slot->instance->stop();
     }
   }
 }
@@ -418,7 +418,7 @@ void PathSet::clear() noexcept {
   producing_ = 0;
   for (auto slot = slots_.rbegin(); slot != slots_.rend(); ++slot) {
     if ((*slot)->type.role != PathRole::service) {
-      (*slot)->driver.reset();
+      (*slot)->instance.reset();
       working_ &= ~mask_of((*slot)->type.id);
     }
   }

@@ -78,7 +78,7 @@ class PathSet {
   void fetch(Transfer& target) noexcept;
   /// As `DeviceLink::is_ready`.
   bool is_ready(Request& request);
-  /// As `PathDriver::still_fills`.
+  /// As `PathInstance::still_fills`.
   bool still_fills(const Request& request);
   [[nodiscard]] bool wants_reshare() const noexcept { return resharing_ != 0; }
   PathMask take_reshare() noexcept { return std::exchange(resharing_, 0); }
@@ -102,7 +102,7 @@ class PathSet {
 
   void stop() noexcept;
   [[nodiscard]] bool reads_sources() const noexcept;
-  /// Frees every driver but the services. Nothing may be in flight.
+  /// Frees every instance but the services. Nothing may be in flight.
   void clear() noexcept;
   [[nodiscard]] std::vector<Path> report() const;
 
@@ -129,7 +129,7 @@ class PathSet {
   PathMask warned_ = 0;
   std::vector<std::unique_ptr<Slot>> slots_;
   DeviceLink* devices_ = nullptr;
-  std::vector<PathDriver*> polled_;
+  std::vector<PathInstance*> polled_;
   std::array<Channel*, max_paths> channels_{};
 };
 

@@ -4,7 +4,7 @@
 #include <typeindex>
 
 #include "core/loop/loop.h"
-#include "core/path/pulse.h"
+#include "core/path/heartbeat.h"
 #include "core/path/rail_counters.h"
 #include "core/wire/transport.h"
 #include "platform/fd.h"
@@ -23,7 +23,7 @@ class SocketTransport : public Transport {
   virtual void attach(Fd fd) = 0;
   /// The descriptor that came with the bytes read so far, if any.
   virtual Fd take_attached() = 0;
-  /// As `Pulse::add`.
+  /// As `Heartbeat::add`.
   virtual Status start_beating(Duration interval, bool gives_receipts) = 0;
   [[nodiscard]] virtual std::uint64_t bytes_received() const noexcept = 0;
 };
@@ -32,7 +32,7 @@ class SocketTransport : public Transport {
 class PipeIo {
  public:
   virtual Loop& loop() noexcept = 0;
-  virtual Pulse& pulse() noexcept = 0;
+  virtual Heartbeat& heartbeat() noexcept = 0;
   virtual SocketTransport& socket() noexcept = 0;
   /// Has the pipe polled. This is all that a watcher's function should do to the pipe.
   virtual void activate() noexcept = 0;

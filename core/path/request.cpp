@@ -7,12 +7,12 @@
 
 namespace tensorwire::detail {
 
-std::string_view name_of(Verb verb) noexcept {
+std::string_view name_of(OpKind kind) noexcept {
   constexpr std::array<std::string_view, 12> names{
       "write",          "read_descriptor", "read",   "discard",
       "wait_connected", "close",           "accept", "set_device_map",
       "expose",         "revoke",          "get",    "put"};
-  return names[static_cast<std::size_t>(verb)];
+  return names[static_cast<std::size_t>(kind)];
 }
 
 void Request::note_target(std::size_t index, Device target) {
@@ -32,19 +32,19 @@ Transfer* Request::find_transfer(std::uint32_t index) noexcept {
   return found != transfers.end() && found->index == index ? &*found : nullptr;
 }
 
-Status expiry_of(Verb verb, Code code, std::string_view detail) noexcept {
-  return error(code, "{} {}{}", name_of(verb),
+Status expiry_of(OpKind kind, Code code, std::string_view detail) noexcept {
+  return error(code, "{} {}{}", name_of(kind),
                code == Code::timed_out ? "timed out" : "was cancelled", detail);
 }
 
-Status expiry_of(const Fault& pipe, Verb verb, Code code, std::string_view detail) noexcept {
-  return pipe.describe(code, expiry_of(verb, code, detail).message());
+Status expiry_of(const Fault& pipe, OpKind kind, Code code, std::string_view detail) noexcept {
+  return pipe.describe(code, expiry_of(kind, code, detail).message());
 }
 
 void interrupt(Request& request, Code code, Fault& pipe) noexcept {
-  request.status = expiry_of(pipe, request.verb, code, " while under way, which ends the pipe");
+  request.status = expiry_of(pipe, request.kind, code, " while under way, which ends the pipe");
   const Status cause =
-      error(code, "it ended because a {} while under way", expiry_of(request.verb, code).message());
+      error(code, "it ended because a {} while under way", expiry_of(request.kind, code).message());
   pipe.give_up(Code::peer_lost, Code::peer_lost, cause.message());
 }
 

@@ -71,7 +71,7 @@ struct Transfer : Piece {
   [[nodiscard]] bool passes_cache() const noexcept;
 };
 
-enum class Verb : std::uint8_t {
+enum class OpKind : std::uint8_t {
   write,
   read_descriptor,
   read,
@@ -89,7 +89,7 @@ enum class Verb : std::uint8_t {
 /// Whether a request must wait for the caller's streams, or for the list of the peer's GPUs.
 enum class DeviceWait : std::uint8_t { none, due, begun };
 
-std::string_view name_of(Verb verb) noexcept;
+std::string_view name_of(OpKind kind) noexcept;
 
 /// Stands between a request and its caller, or is its caller.
 class RequestKeeper {
@@ -101,7 +101,7 @@ class RequestKeeper {
 };
 
 /// The part of a request that concerns an exposure.
-struct Reach {
+struct RmaState {
   enum class Stage : std::uint8_t { waiting, moving, confirming, sent, ended };
 
   TokenFields token;
@@ -122,7 +122,7 @@ struct Reach {
 /// One call, as the state machine sees it.
 class Request : public Task {
  public:
-  Verb verb = Verb::write;
+  OpKind kind = OpKind::write;
   /// Some piece is not on the cpu.
   bool on_device = false;
   DeviceWait wait = DeviceWait::none;
@@ -162,9 +162,9 @@ class Request : public Task {
   /// Each GPU of the peer that it names, and where it first does.
   std::vector<std::pair<std::size_t, Device>> targets;
   /// For a read: the inline tensors that are bound for a GPU.
-  std::vector<Transfer> landings;
+  std::vector<Transfer> device_copies;
   std::vector<DeviceMapping> device_map;
-  Reach reach;
+  RmaState rma;
 
   void note_target(std::size_t index, Device target);
   /// The transfer of the tensor at `index`, or null.
@@ -180,9 +180,9 @@ inline bool Transfer::abandoned() const noexcept {
 }
 
 /// One pass over pending requests, for those whose deadline or stop request has come.
-class Sweep {
+class ExpiryScan {
  public:
-  explicit Sweep(TimePoint now) noexcept : now_(now) {}
+  explicit ExpiryScan(TimePoint now) noexcept : now_(now) {}
 
   /// `timed_out`, `cancelled`, or `ok` if it may go on.
   Code judge(const Request& request) noexcept {
@@ -206,9 +206,9 @@ class Sweep {
 };
 
 /// "write timed out", and the like, with `detail` after it.
-Status expiry_of(Verb verb, Code code, std::string_view detail = {}) noexcept;
+Status expiry_of(OpKind kind, Code code, std::string_view detail = {}) noexcept;
 /// The same, for a call on a pipe.
-Status expiry_of(const Fault& pipe, Verb verb, Code code, std::string_view detail = {}) noexcept;
+Status expiry_of(const Fault& pipe, OpKind kind, Code code, std::string_view detail = {}) noexcept;
 /// Gives a transfer that is under way its expiry. It cannot end alone, so the pipe ends too.
 void interrupt(Request& request, Code code, Fault& pipe) noexcept;
 

@@ -21,9 +21,9 @@ std::shared_ptr<ContextCore> ContextCore::create(ContextOptions& options) {
                                     });
   // Its sentence is made now, while there is memory.
   out_of_memory();
-  // The pulse comes second, since the loop keeps its descriptors off the standard streams.
+  // The heartbeat comes second, since the loop keeps its descriptors off the standard streams.
   Status started = core->driver_.start(core->settings_.mode == Mode::thread, core);
-  started = started ? unless_out_of_memory([&] { return core->pulse_.open(); }) : started;
+  started = started ? unless_out_of_memory([&] { return core->heartbeat_.open(); }) : started;
   if (core->settings_.status.ok()) {
     core->settings_.status = std::move(started);
   }

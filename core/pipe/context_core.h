@@ -9,7 +9,7 @@
 #include <unordered_set>
 
 #include "core/loop/driver.h"
-#include "core/path/pulse.h"
+#include "core/path/heartbeat.h"
 #include "core/path/region_table.h"
 #include "core/pipe/endpoint.h"
 #include "core/pipe/quick_callback.h"
@@ -45,7 +45,7 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   // From the loop's holder.
 
   Loop& loop() noexcept { return loop_; }
-  Pulse& pulse() noexcept { return pulse_; }
+  Heartbeat& heartbeat() noexcept { return heartbeat_; }
   QuickPool<QuickStatus>& quick_statuses() noexcept { return quick_statuses_; }
   QuickPool<QuickDescriptor>& quick_descriptors() noexcept { return quick_descriptors_; }
   IncomingPool& incoming() noexcept { return incoming_; }
@@ -89,7 +89,7 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   Settings settings_;
   Loop loop_;
   Driver driver_{loop_};
-  Pulse pulse_;
+  Heartbeat heartbeat_;
   OperationPool operations_;
   QuickPool<QuickStatus> quick_statuses_;
   QuickPool<QuickDescriptor> quick_descriptors_;

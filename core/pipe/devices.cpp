@@ -23,9 +23,9 @@ std::string find_device_fault(Device device) {
 }
 
 Status prepare_devices(Request& request) {
-  const std::string_view noun = request.verb == Verb::write  ? "tensor"
-                                : request.verb == Verb::read ? "buffer"
-                                                             : "piece";
+  const std::string_view noun = request.kind == OpKind::write  ? "tensor"
+                                : request.kind == OpKind::read ? "buffer"
+                                                               : "piece";
   std::vector<std::pair<int, void*>> streams;
   for (std::size_t index = 0; index < request.pieces.size(); ++index) {
     Piece& piece = request.pieces[index];

@@ -28,10 +28,10 @@ void Endpoint::start(Operation& operation) noexcept {
 void Endpoint::watch(Operation& operation) noexcept {
   if (operation.stop.stop_requested() ||
       (operation.deadline != never && operation.deadline <= Clock::now())) {
-    sweep_now();
+    scan_now();
   }
   if (!operation.ended) {
-    sweep_at(operation.deadline);
+    scan_at(operation.deadline);
     if (operation.stop.stop_possible()) {
       operation.on_stop.emplace(operation.stop, Operation::StopRequest{this});
     }
@@ -57,14 +57,14 @@ void Endpoint::detach(Operation& operation) noexcept {
 }
 
 void Endpoint::deliver(Operation& operation) noexcept {
-  if (operation.verb == Verb::read_descriptor && operation.status.ok()) {
+  if (operation.kind == OpKind::read_descriptor && operation.status.ok()) {
     note_shown();
   }
   if (Outcome* outcome = operation.outcome) {
     outcome->status = operation.status;
-    if (operation.verb == Verb::read_descriptor) {
+    if (operation.kind == OpKind::read_descriptor) {
       outcome->descriptor = std::move(operation.descriptor);
-    } else if (operation.verb == Verb::accept) {
+    } else if (operation.kind == OpKind::accept) {
       outcome->pipe = std::move(operation.pipe);
     }
     context_.driver().finish(*outcome);
@@ -76,37 +76,37 @@ void Endpoint::deliver(Operation& operation) noexcept {
   note_delivered();
 }
 
-void Endpoint::report_exception(Verb verb) noexcept {
+void Endpoint::report_exception(OpKind kind) noexcept {
   try {
     throw;
   } catch (const std::exception& exception) {
     const Status what = unless_out_of_memory(
         [&] { return Status(Code::callback_failed, escape(exception.what())); });
-    callback_threw(verb, what.message());
+    callback_threw(kind, what.message());
   } catch (...) {
-    callback_threw(verb, "something that is not a std::exception");
+    callback_threw(kind, "something that is not a std::exception");
   }
 }
 
 void Endpoint::call_back(Operation& operation) noexcept {
   try {
-    if (operation.verb == Verb::read_descriptor) {
+    if (operation.kind == OpKind::read_descriptor) {
       operation.on_descriptor(result_of(operation.status, operation.descriptor));
-    } else if (operation.verb == Verb::accept) {
+    } else if (operation.kind == OpKind::accept) {
       operation.on_pipe(result_of(operation.status, operation.pipe));
     } else {
       operation.on_status(Status(operation.status));
     }
   } catch (...) {
-    report_exception(operation.verb);
+    report_exception(operation.kind);
   }
   if (operation.has_callback()) {
     context_.loop().count_callback();
   }
   // What a callback captured goes here, where its destructors may call the library.
-  if (operation.verb == Verb::read_descriptor) {
+  if (operation.kind == OpKind::read_descriptor) {
     operation.on_descriptor = nullptr;
-  } else if (operation.verb == Verb::accept) {
+  } else if (operation.kind == OpKind::accept) {
     operation.on_pipe = nullptr;
   } else {
     operation.on_status = nullptr;
@@ -115,32 +115,32 @@ void Endpoint::call_back(Operation& operation) noexcept {
 
 void Endpoint::make_timer() {
   timer_.emplace(context_.loop().reactor(), [this] {
-    next_sweep_ = never;
-    sweep_now();
+    next_scan_ = never;
+    scan_now();
   });
 }
 
 void Endpoint::set_timer(TimePoint time) noexcept {
   if (timer_) {
-    next_sweep_ = time;
+    next_scan_ = time;
     timer_->set(time);
   }
 }
 
-void Endpoint::sweep_now() noexcept {
-  Sweep pass(Clock::now());
-  sweep(pass);
-  sweep_at(pass.next());
+void Endpoint::scan_now() noexcept {
+  ExpiryScan pass(Clock::now());
+  expire(pass);
+  scan_at(pass.next());
 }
 
-void Endpoint::request_sweep() noexcept {
-  if (sweep_task_.request()) {
-    context_.driver().post(sweep_task_);
+void Endpoint::request_scan() noexcept {
+  if (scan_task_.request()) {
+    context_.driver().post(scan_task_);
   }
 }
 
-void Endpoint::on_sweep_requested() noexcept {
-  sweep_now();
+void Endpoint::on_scan_requested() noexcept {
+  scan_now();
   end_if_unused();
 }
 
@@ -167,7 +167,7 @@ void Endpoint::note_finished() noexcept {
 }
 
 void Endpoint::end_if_unused() noexcept {
-  if (dropped_ && finished_ && operations_ == 0 && !sweep_task_.requested() &&
+  if (dropped_ && finished_ && operations_ == 0 && !scan_task_.requested() &&
       !std::exchange(unused_, true)) {
     context_.loop().defer(unused_task_);
   }

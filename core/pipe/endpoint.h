@@ -25,7 +25,7 @@ class Endpoint {
   void start(Operation& operation) noexcept;
   void deliver(Operation& operation) noexcept;
   /// From any thread: an operation's stop has been requested.
-  void request_sweep() noexcept;
+  void request_scan() noexcept;
   /// From any thread: the last handle has gone.
   void drop() noexcept;
   /// From any thread: has `cut_off` called.
@@ -41,12 +41,12 @@ class Endpoint {
 
   /// Must lead to `end_operation`, now or later, also if the status is an error already.
   virtual void begin(Operation& operation) noexcept = 0;
-  /// Ends the operations that have expired, and shows `sweep` every other time that matters.
-  virtual void sweep(Sweep& sweep) noexcept = 0;
+  /// Ends the operations that have expired, and shows `scan` every other time that matters.
+  virtual void expire(ExpiryScan& scan) noexcept = 0;
   /// Ends it without waiting, as the user has asked.
   virtual void cut_off() noexcept = 0;
   virtual void note_shown() noexcept {}
-  virtual void callback_threw(Verb verb, std::string_view what) noexcept = 0;
+  virtual void callback_threw(OpKind kind, std::string_view what) noexcept = 0;
 
   [[nodiscard]] bool has_operations() const noexcept { return operations_ != 0; }
   void note_submitted() noexcept { ++operations_; }
@@ -56,17 +56,17 @@ class Endpoint {
     }
   }
   /// Inside the handler for what a callback threw.
-  void report_exception(Verb verb) noexcept;
+  void report_exception(OpKind kind) noexcept;
   void end_operation(Operation& operation) noexcept;
   /// Lets a blocked caller go. Its operation goes on, and ends in `Outcome::rest`.
   void detach(Operation& operation) noexcept;
-  /// Has `sweep` called at `time`, if not before.
-  void sweep_at(TimePoint time) noexcept {
-    if (time < next_sweep_) {
+  /// Has `expire` called at `time`, if not before.
+  void scan_at(TimePoint time) noexcept {
+    if (time < next_scan_) {
       set_timer(time);
     }
   }
-  void sweep_now() noexcept;
+  void scan_now() noexcept;
   /// It holds no socket, and every later operation ends at once.
   void note_finished() noexcept;
   void on_dropped() noexcept;
@@ -75,7 +75,7 @@ class Endpoint {
   void watch(Operation& operation) noexcept;
   void call_back(Operation& operation) noexcept;
   void set_timer(TimePoint time) noexcept;
-  void on_sweep_requested() noexcept;
+  void on_scan_requested() noexcept;
   void end_if_unused() noexcept;
   void on_unused() noexcept;
 
@@ -85,9 +85,9 @@ class Endpoint {
   bool finished_ = false;
   bool unused_ = false;
   std::size_t operations_ = 0;
-  TimePoint next_sweep_ = never;
+  TimePoint next_scan_ = never;
   std::optional<Timer> timer_;
-  RequestedTask<Endpoint, &Endpoint::on_sweep_requested> sweep_task_{*this};
+  RequestedTask<Endpoint, &Endpoint::on_scan_requested> scan_task_{*this};
   RequestedTask<Endpoint, &Endpoint::cut_off> cut_off_task_{*this};
   MemberTask<Endpoint, &Endpoint::on_dropped> drop_task_{*this};
   MemberTask<Endpoint, &Endpoint::on_unused> unused_task_{*this};

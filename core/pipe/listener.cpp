@@ -20,7 +20,7 @@ void Listener::accept(Callback<Result<Pipe>> callback, const CallOptions& option
     // The pipe must still be dropped as a callback would drop it.
     callback = [](const Result<Pipe>&) {};
   }
-  detail::Submission submission(handle_->core(), {handle_->core(), false}, detail::Verb::accept,
+  detail::Submission submission(handle_->core(), {handle_->core(), false}, detail::OpKind::accept,
                                 options);
   submission.operation().on_pipe = std::move(callback);
   submission.send();
@@ -34,7 +34,7 @@ Result<Pipe> Listener::accept(const CallOptions& options) const try {
     return detail::blocked_in_callback("accept");
   }
   detail::Outcome outcome;
-  detail::Submission(handle_->core(), {handle_->core(), true}, detail::Verb::accept, options)
+  detail::Submission(handle_->core(), {handle_->core(), true}, detail::OpKind::accept, options)
       .wait(outcome);
   if (!outcome.status) {
     return std::move(outcome.status);

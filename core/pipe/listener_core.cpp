@@ -79,7 +79,7 @@ void ListenerCore::accept_connections() noexcept {
   } catch (const std::bad_alloc&) {
     resume_at_ = Clock::now() + pause_time;
   }
-  sweep_at(resume_at_);
+  scan_at(resume_at_);
   update_watcher();
 }
 
@@ -150,28 +150,28 @@ void ListenerCore::begin(Operation& operation) noexcept {
 void ListenerCore::refuse(Operation& accept, Code code) noexcept {
   accept.status = code == Code::closed ? error(code, "listener on {}: it was closed", name_)
                                        : error(code, "listener on {}: {}", name_,
-                                               expiry_of(accept.verb, code).message());
+                                               expiry_of(accept.kind, code).message());
   end_operation(accept);
 }
 
-void ListenerCore::sweep(Sweep& sweep) noexcept {
+void ListenerCore::expire(ExpiryScan& scan) noexcept {
   accepts_.extract([&](Operation& accept) {
-    const Code code = sweep.judge(accept);
+    const Code code = scan.judge(accept);
     if (code != Code::ok) {
       refuse(accept, code);
     }
     return code != Code::ok;
   });
-  if (sweep.passed(resume_at_)) {
+  if (scan.passed(resume_at_)) {
     resume_at_ = never;
     update_watcher();
   }
 }
 
-void ListenerCore::callback_threw(Verb verb, std::string_view what) noexcept {
+void ListenerCore::callback_threw(OpKind kind, std::string_view what) noexcept {
   const Status failure =
       error(Code::callback_failed, "listener on {}: the callback of {} threw: {}", name_,
-            name_of(verb), what);
+            name_of(kind), what);
   context().log(LogLevel::error, failure.message());
 }
 

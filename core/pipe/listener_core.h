@@ -35,9 +35,9 @@ class ListenerCore final : public Endpoint {
 
  private:
   void begin(Operation& operation) noexcept override;
-  void sweep(Sweep& sweep) noexcept override;
+  void expire(ExpiryScan& scan) noexcept override;
   void cut_off() noexcept override { shut_down(never); }
-  void callback_threw(Verb verb, std::string_view what) noexcept override;
+  void callback_threw(OpKind kind, std::string_view what) noexcept override;
 
   void accept_connections() noexcept;
   bool drop_oldest_stranger() noexcept;

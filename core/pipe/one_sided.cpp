@@ -27,8 +27,8 @@ Status encode_any_pieces(const ExposureToken& token, std::span<const Given> piec
     return error(Code::resource_exhausted, "the number of pieces is {}, past the limit of {}",
                  pieces.size(), limits::max_pieces);
   }
-  call.reach.token = TokenFields::of(token);
-  std::vector<std::uint64_t>& offsets = call.reach.offsets;
+  call.rma.token = TokenFields::of(token);
+  std::vector<std::uint64_t>& offsets = call.rma.offsets;
   offsets.reserve(pieces.size());
   call.pieces.reserve(pieces.size());
   for (std::size_t index = 0; index < pieces.size(); ++index) {
@@ -42,7 +42,7 @@ Status encode_any_pieces(const ExposureToken& token, std::span<const Given> piec
       }
       call.on_device = true;
     }
-    if (!call.reach.token.covers(piece.offset, piece.length) ||
+    if (!call.rma.token.covers(piece.offset, piece.length) ||
         piece.length > max_message_bytes - call.bytes) [[unlikely]] {
       return error(Code::invalid_argument,
                    "piece {}, of {} bytes at offset {}, lies outside the {} bytes exposed", index,

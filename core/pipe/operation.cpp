@@ -20,7 +20,7 @@ void reset(std::vector<T>& items) noexcept {
 
 }  // namespace
 
-void Operation::StopRequest::operator()() const noexcept { owner->request_sweep(); }
+void Operation::StopRequest::operator()() const noexcept { owner->request_scan(); }
 
 void Operation::run() noexcept {
   if (ended) {
@@ -49,18 +49,18 @@ Operation& OperationPool::take_for_mail() {
 
 void OperationPool::give_back(Operation& operation) noexcept {
   operation.ended = operation.pinned = false;
-  if (operation.on_device || !operation.targets.empty() || operation.verb == Verb::set_device_map)
+  if (operation.on_device || !operation.targets.empty() || operation.kind == OpKind::set_device_map)
       [[unlikely]] {
     operation.on_device = false;
     operation.wait = DeviceWait::none;
     operation.gates.clear();
     operation.targets.clear();
     operation.device_map.clear();
-    reset(operation.landings);
+    reset(operation.device_copies);
   }
-  if (operation.verb >= Verb::expose) {
+  if (operation.kind >= OpKind::expose) {
     operation.abandoned = false;
-    reset(operation.reach.offsets);
+    reset(operation.rma.offsets);
   }
   operation.holds = 0;
   operation.bytes = 0;

@@ -12,10 +12,10 @@ namespace {
 using detail::Entry;
 using detail::is_usable;
 using detail::Loop;
+using detail::OpKind;
 using detail::PipeCore;
 using detail::PipeHandle;
 using detail::Submission;
-using detail::Verb;
 
 constexpr auto no_shortcut = [](PipeCore&) { return false; };
 constexpr auto nothing_more = [](Submission&, PipeCore&) {};
@@ -24,16 +24,16 @@ constexpr auto nothing_more = [](Submission&, PipeCore&) {};
 // short.
 
 template <typename Prepare>
-[[gnu::noinline]] void submit(PipeCore& pipe, Entry entry, Verb verb, Callback<Status>& callback,
+[[gnu::noinline]] void submit(PipeCore& pipe, Entry entry, OpKind kind, Callback<Status>& callback,
                               const CallOptions& options, Prepare prepare) {
-  Submission submission(pipe, entry, verb, options);
+  Submission submission(pipe, entry, kind, options);
   submission.operation().on_status = std::move(callback);
   prepare(submission, pipe);
   submission.send();
 }
 
 template <typename Shortcut, typename Prepare>
-void call(PipeHandle* handle, Verb verb, Callback<Status>& callback, const CallOptions& options,
+void call(PipeHandle* handle, OpKind kind, Callback<Status>& callback, const CallOptions& options,
           Shortcut shortcut, Prepare prepare) {
   if (!is_usable(handle)) [[unlikely]] {
     detail::fail_elsewhere(std::move(callback), "Pipe");
@@ -44,23 +44,23 @@ void call(PipeHandle* handle, Verb verb, Callback<Status>& callback, const CallO
   if (entry.allows_shortcut(options) && pipe.context().quick_statuses().prepare() &&
       shortcut(pipe)) {
     if (callback) {
-      pipe.call_back_soon(verb, callback);
+      pipe.call_back_soon(kind, callback);
     }
     entry.leave();
   } else {
-    submit(pipe, entry, verb, callback, options, prepare);
+    submit(pipe, entry, kind, callback, options, prepare);
   }
 }
 
-[[gnu::cold]] Status explain_refusal(const PipeHandle* handle, Verb verb) {
-  return is_usable(handle) ? detail::blocked_in_callback(detail::name_of(verb))
+[[gnu::cold]] Status explain_refusal(const PipeHandle* handle, OpKind kind) {
+  return is_usable(handle) ? detail::blocked_in_callback(detail::name_of(kind))
                            : detail::empty_handle("Pipe");
 }
 
 template <typename Prepare>
-[[gnu::noinline]] Status submit_and_wait(PipeCore& pipe, Entry entry, Verb verb,
+[[gnu::noinline]] Status submit_and_wait(PipeCore& pipe, Entry entry, OpKind kind,
                                          const CallOptions& options, Prepare prepare) try {
-  Submission submission(pipe, entry, verb, options);
+  Submission submission(pipe, entry, kind, options);
   prepare(submission, pipe);
   return submission.wait();
 } catch (const std::bad_alloc&) {
@@ -68,25 +68,25 @@ template <typename Prepare>
 }
 
 template <typename Shortcut, typename Prepare>
-Status call_and_wait(PipeHandle* handle, Verb verb, const CallOptions& options, Shortcut shortcut,
+Status call_and_wait(PipeHandle* handle, OpKind kind, const CallOptions& options, Shortcut shortcut,
                      Prepare prepare) {
   if (!is_usable(handle) || Loop::in_callback() != nullptr) [[unlikely]] {
-    return explain_refusal(handle, verb);
+    return explain_refusal(handle, kind);
   }
   PipeCore& pipe = handle->core();
   const Entry entry(pipe, true);
   if (entry.allows_shortcut(options) && shortcut(pipe)) {
     // A read follows a `read_descriptor`, and comes before the answer that the peer waits for.
-    entry.leave_unblocked(verb != Verb::read);
+    entry.leave_unblocked(kind != OpKind::read);
     return {};
   }
-  return submit_and_wait(pipe, entry, verb, options, prepare);
+  return submit_and_wait(pipe, entry, kind, options, prepare);
 }
 
 [[gnu::noinline]] Result<Descriptor> wait_for_descriptor(PipeCore& pipe, Entry entry,
                                                          const CallOptions& options) try {
   detail::Outcome outcome;
-  Submission(pipe, entry, Verb::read_descriptor, options).wait(outcome);
+  Submission(pipe, entry, OpKind::read_descriptor, options).wait(outcome);
   if (!outcome.status) {
     return std::move(outcome.status);
   }
@@ -151,7 +151,7 @@ auto reaching(const ExposureToken& token, std::span<const Given> pieces) {
 
 auto naming(const ExposureToken& token) {
   return [&token](Submission& submission, PipeCore&) {
-    submission.operation().reach.token = detail::TokenFields::of(token);
+    submission.operation().rma.token = detail::TokenFields::of(token);
   };
 }
 
@@ -184,33 +184,33 @@ void bound_close(Submission& submission, PipeCore& /*pipe*/) {
 }  // namespace
 
 void Pipe::wait_connected(Callback<Status> callback, const CallOptions& options) const {
-  call(handle_.get(), Verb::wait_connected, callback, options, no_shortcut, nothing_more);
+  call(handle_.get(), OpKind::wait_connected, callback, options, no_shortcut, nothing_more);
 }
 
 Status Pipe::wait_connected(const CallOptions& options) const {
-  return call_and_wait(handle_.get(), Verb::wait_connected, options, no_shortcut, nothing_more);
+  return call_and_wait(handle_.get(), OpKind::wait_connected, options, no_shortcut, nothing_more);
 }
 
 void Pipe::set_device_map(std::span<const DeviceMapping> map, Callback<Status> callback,
                           const CallOptions& options) const {
-  call(handle_.get(), Verb::set_device_map, callback, options, no_shortcut, mapping(map));
+  call(handle_.get(), OpKind::set_device_map, callback, options, no_shortcut, mapping(map));
 }
 
 Status Pipe::set_device_map(std::span<const DeviceMapping> map, const CallOptions& options) const {
-  return call_and_wait(handle_.get(), Verb::set_device_map, options, no_shortcut, mapping(map));
+  return call_and_wait(handle_.get(), OpKind::set_device_map, options, no_shortcut, mapping(map));
 }
 
 [[gnu::flatten]] void Pipe::write(const Message& message, Callback<Status> callback,
                                   const CallOptions& options) const {
   call(
-      handle_.get(), Verb::write, callback, options,
+      handle_.get(), OpKind::write, callback, options,
       [&](PipeCore& pipe) { return !pipe.has_device_map() && pipe.try_write(message, false); },
       sending(message));
 }
 
 [[gnu::flatten]] Status Pipe::write(const Message& message, const CallOptions& options) const {
   return call_and_wait(
-      handle_.get(), Verb::write, options,
+      handle_.get(), OpKind::write, options,
       [&](PipeCore& pipe) { return !pipe.has_device_map() && pipe.try_write(message, true); },
       sending(message));
 }
@@ -230,14 +230,14 @@ void Pipe::read_descriptor(Callback<Result<Descriptor>> callback,
     entry.leave();
     return;
   }
-  Submission submission(pipe, entry, Verb::read_descriptor, options);
+  Submission submission(pipe, entry, OpKind::read_descriptor, options);
   submission.operation().on_descriptor = std::move(callback);
   submission.send();
 }
 
 [[gnu::flatten]] Result<Descriptor> Pipe::read_descriptor(const CallOptions& options) const {
   if (!is_usable(handle_) || Loop::in_callback() != nullptr) [[unlikely]] {
-    return explain_refusal(handle_.get(), Verb::read_descriptor);
+    return explain_refusal(handle_.get(), OpKind::read_descriptor);
   }
   PipeCore& pipe = handle_->core();
   const Entry entry(pipe, true);
@@ -253,14 +253,14 @@ void Pipe::read_descriptor(Callback<Result<Descriptor>> callback,
 [[gnu::flatten]] void Pipe::read(std::span<const Buffer> buffers, Callback<Status> callback,
                                  const CallOptions& options) const {
   call(
-      handle_.get(), Verb::read, callback, options,
+      handle_.get(), OpKind::read, callback, options,
       [&](PipeCore& pipe) { return pipe.try_read(buffers); }, filling(buffers));
 }
 
 [[gnu::flatten]] Status Pipe::read(std::span<const Buffer> buffers,
                                    const CallOptions& options) const {
   return call_and_wait(
-      handle_.get(), Verb::read, options, [&](PipeCore& pipe) { return pipe.try_read(buffers); },
+      handle_.get(), OpKind::read, options, [&](PipeCore& pipe) { return pipe.try_read(buffers); },
       filling(buffers));
 }
 
@@ -268,14 +268,14 @@ std::optional<Status> Pipe::read_or_detach(std::span<const Buffer> buffers, Dead
                                            Callback<Status> rest) const try {
   PipeHandle* handle = handle_.get();
   if (!is_usable(handle) || Loop::in_callback() != nullptr) [[unlikely]] {
-    return explain_refusal(handle, Verb::read);
+    return explain_refusal(handle, OpKind::read);
   }
   const Entry entry(handle->core(), true);
   if (entry.allows_shortcut({}) && handle->core().try_read(buffers)) {
     entry.leave_unblocked(false);
     return Status();
   }
-  Submission submission(handle->core(), entry, Verb::read, {});
+  Submission submission(handle->core(), entry, OpKind::read, {});
   filling(buffers)(submission, handle->core());
   detail::Outcome outcome;
   outcome.detach_at = until.time();
@@ -287,15 +287,15 @@ std::optional<Status> Pipe::read_or_detach(std::span<const Buffer> buffers, Dead
 }
 
 void Pipe::discard(Callback<Status> callback) const {
-  call(handle_.get(), Verb::discard, callback, {}, no_shortcut, nothing_more);
+  call(handle_.get(), OpKind::discard, callback, {}, no_shortcut, nothing_more);
 }
 
 Status Pipe::discard() const try {
   if (!is_usable(handle_) || Loop::in_callback() != &handle_->core().context().loop()) {
-    return call_and_wait(handle_.get(), Verb::discard, {}, no_shortcut, nothing_more);
+    return call_and_wait(handle_.get(), OpKind::discard, {}, no_shortcut, nothing_more);
   }
   // This thread holds the loop, so the operation ends at once, and lasts until the round does.
-  Submission submission(handle_->core(), Entry(handle_->core(), false), Verb::discard, {});
+  Submission submission(handle_->core(), Entry(handle_->core(), false), OpKind::discard, {});
   submission.send();
   return submission.operation().status;
 } catch (const std::bad_alloc&) {
@@ -315,21 +315,21 @@ Result<ExposureToken> Pipe::expose(const Region& region, const ExposeOptions& op
     return piece.status();
   }
   std::vector<detail::Piece> pieces{*piece};
-  const Result<detail::TokenFields> token = pipe.mint().issue(piece->length);
+  const Result<detail::TokenFields> token = pipe.token_issuer().issue(piece->length);
   if (!token) {
     return token.status();
   }
   std::optional<Submission> submission;
   try {
-    submission.emplace(pipe, Entry(pipe, false), Verb::expose, CallOptions());
+    submission.emplace(pipe, Entry(pipe, false), OpKind::expose, CallOptions());
   } catch (const std::bad_alloc&) {
-    pipe.mint().retire();
+    pipe.token_issuer().retire();
     throw;
   }
   detail::Operation& operation = submission->operation();
   operation.pieces = std::move(pieces);
-  operation.reach.token = *token;
-  operation.reach.writable = options.writable;
+  operation.rma.token = *token;
+  operation.rma.writable = options.writable;
   submission->send();
   return std::bit_cast<ExposureToken>(*token);
 } catch (const std::bad_alloc&) {
@@ -338,39 +338,39 @@ Result<ExposureToken> Pipe::expose(const Region& region, const ExposeOptions& op
 
 void Pipe::revoke(const ExposureToken& token, Callback<Status> callback,
                   const CallOptions& options) const {
-  call(handle_.get(), Verb::revoke, callback, options, no_shortcut, naming(token));
+  call(handle_.get(), OpKind::revoke, callback, options, no_shortcut, naming(token));
 }
 
 Status Pipe::revoke(const ExposureToken& token, const CallOptions& options) const {
-  return call_and_wait(handle_.get(), Verb::revoke, options, no_shortcut, naming(token));
+  return call_and_wait(handle_.get(), OpKind::revoke, options, no_shortcut, naming(token));
 }
 
 void Pipe::get(const ExposureToken& token, std::span<const GetPiece> pieces,
                Callback<Status> callback, const CallOptions& options) const {
-  call(handle_.get(), Verb::get, callback, options, no_shortcut, reaching(token, pieces));
+  call(handle_.get(), OpKind::get, callback, options, no_shortcut, reaching(token, pieces));
 }
 
 Status Pipe::get(const ExposureToken& token, std::span<const GetPiece> pieces,
                  const CallOptions& options) const {
-  return call_and_wait(handle_.get(), Verb::get, options, no_shortcut, reaching(token, pieces));
+  return call_and_wait(handle_.get(), OpKind::get, options, no_shortcut, reaching(token, pieces));
 }
 
 void Pipe::put(const ExposureToken& token, std::span<const PutPiece> pieces,
                Callback<Status> callback, const CallOptions& options) const {
-  call(handle_.get(), Verb::put, callback, options, no_shortcut, reaching(token, pieces));
+  call(handle_.get(), OpKind::put, callback, options, no_shortcut, reaching(token, pieces));
 }
 
 Status Pipe::put(const ExposureToken& token, std::span<const PutPiece> pieces,
                  const CallOptions& options) const {
-  return call_and_wait(handle_.get(), Verb::put, options, no_shortcut, reaching(token, pieces));
+  return call_and_wait(handle_.get(), OpKind::put, options, no_shortcut, reaching(token, pieces));
 }
 
 void Pipe::close(Callback<Status> callback, const CallOptions& options) const {
-  call(handle_.get(), Verb::close, callback, options, no_shortcut, bound_close);
+  call(handle_.get(), OpKind::close, callback, options, no_shortcut, bound_close);
 }
 
 Status Pipe::close(const CallOptions& options) const {
-  return call_and_wait(handle_.get(), Verb::close, options, no_shortcut, bound_close);
+  return call_and_wait(handle_.get(), OpKind::close, options, no_shortcut, bound_close);
 }
 
 void Pipe::abort() const {

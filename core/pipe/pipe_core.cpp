@@ -13,7 +13,7 @@ constexpr std::chrono::seconds stall_time(5);
 }  // namespace
 
 void PipeCore::begin(Operation& operation) noexcept {
-  const bool writing = operation.verb == Verb::write;
+  const bool writing = operation.kind == OpKind::write;
   if (writing) {
     stats_.note_started(operation, operation.mailed);
   }
@@ -30,18 +30,18 @@ void PipeCore::begin(Operation& operation) noexcept {
   // The first write of a round of callbacks leaves at once, in case the callback goes on for long.
   // Those after it leave together.
   if (enrolled_ && session_.has_output() && loop_.flush_soon(*this) &&
-      (writing || operation.verb >= Verb::revoke) && Loop::in_callback() != nullptr) {
+      (writing || operation.kind >= OpKind::revoke) && Loop::in_callback() != nullptr) {
     session_.flush();
   }
   if (writing && !operation.ended && operation.outcome != nullptr && slow_write_ == nullptr &&
       !warned_of_stall_) {
     slow_write_ = &operation;
     warn_at_ = Clock::now() + stall_time;
-    sweep_at(warn_at_);
+    scan_at(warn_at_);
   }
   if (!operation.ended && operation.outcome != nullptr && operation.outcome->rest != nullptr) {
     detachable_ = &operation;
-    sweep_at(operation.outcome->detach_at);
+    scan_at(operation.outcome->detach_at);
   }
   observe();
 }
@@ -49,16 +49,16 @@ void PipeCore::begin(Operation& operation) noexcept {
 /// An expired call that would move data does nothing. One that only waits is tried once, unless it
 /// has been cancelled. A pipe that has nothing more to give says that instead.
 bool PipeCore::refuse_if_expired(Operation& operation) noexcept {
-  const bool moves_data = operation.verb == Verb::write || operation.verb == Verb::read ||
-                          operation.verb == Verb::get || operation.verb == Verb::put;
-  if (operation.verb == Verb::close || operation.verb == Verb::revoke ||
-      (session_.fault() && (session_.exhausted() || operation.verb != Verb::read)) ||
+  const bool moves_data = operation.kind == OpKind::write || operation.kind == OpKind::read ||
+                          operation.kind == OpKind::get || operation.kind == OpKind::put;
+  if (operation.kind == OpKind::close || operation.kind == OpKind::revoke ||
+      (session_.fault() && (session_.exhausted() || operation.kind != OpKind::read)) ||
       (!moves_data && !operation.stop.stop_requested())) {
     return false;
   }
-  const Code code = Sweep(Clock::now()).judge(operation);
+  const Code code = ExpiryScan(Clock::now()).judge(operation);
   if (code != Code::ok) {
-    operation.status = expiry_of(session_.fault(), operation.verb, code, " before it began");
+    operation.status = expiry_of(session_.fault(), operation.kind, code, " before it began");
   }
   return code != Code::ok;
 }
@@ -72,7 +72,7 @@ void PipeCore::pin_regions(Operation& operation) noexcept {
 
 void PipeCore::complete(Request& request) noexcept {
   auto& operation = static_cast<Operation&>(request);
-  if (operation.verb == Verb::set_device_map && operation.status.ok()) [[unlikely]] {
+  if (operation.kind == OpKind::set_device_map && operation.status.ok()) [[unlikely]] {
     adopt_device_map(operation);
   }
   stats_.note_ended(operation);
@@ -92,7 +92,7 @@ void PipeCore::complete(Request& request) noexcept {
 }
 
 void PipeCore::exposure_ended(RegionEntry* region) noexcept {
-  mint_.retire();
+  token_issuer_.retire();
   if (region != nullptr) {
     context().regions().unpin(*region);
   }
@@ -140,18 +140,18 @@ void PipeCore::forget(const RegionMemory& region) noexcept {
   observe();
 }
 
-void PipeCore::sweep(Sweep& sweep) noexcept {
+void PipeCore::expire(ExpiryScan& scan) noexcept {
   activate();
   // What has arrived in time counts, however late the loop comes to look at it.
   session_.poll();
-  session_.sweep(sweep);
-  if (detachable_ != nullptr && sweep.passed(detachable_->outcome->detach_at)) {
+  session_.expire(scan);
+  if (detachable_ != nullptr && scan.passed(detachable_->outcome->detach_at)) {
     detach(*std::exchange(detachable_, nullptr));
   }
   observe();
   try {
-    sweep_connection(sweep);
-    if (slow_write_ != nullptr && sweep.passed(warn_at_)) {
+    expire_connection(scan);
+    if (slow_write_ != nullptr && scan.passed(warn_at_)) {
       slow_write_ = nullptr;
       warned_of_stall_ = true;
       warn(fmt::format(
@@ -165,9 +165,9 @@ void PipeCore::sweep(Sweep& sweep) noexcept {
   observe();
 }
 
-void PipeCore::callback_threw(Verb verb, std::string_view what) noexcept {
+void PipeCore::callback_threw(OpKind kind, std::string_view what) noexcept {
   const Status cause =
-      error(Code::callback_failed, "the callback of {} threw: {}", name_of(verb), what);
+      error(Code::callback_failed, "the callback of {} threw: {}", name_of(kind), what);
   context().log(LogLevel::error,
                 session_.fault().describe(cause.code(), cause.message()).message());
   abort(cause.code(), cause.message());

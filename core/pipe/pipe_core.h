@@ -7,9 +7,9 @@
 #include "core/path/pipe_io.h"
 #include "core/pipe/context_core.h"
 #include "core/pipe/dialer.h"
+#include "core/pipe/peer_timeout.h"
 #include "core/pipe/pipe_stats.h"
-#include "core/pipe/token_mint.h"
-#include "core/pipe/vigil.h"
+#include "core/pipe/token_issuer.h"
 #include "core/session/session.h"
 
 namespace tensorwire::detail {
@@ -40,10 +40,10 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
   /// How often a blocking call should try again before it takes the long way.
   std::uint32_t spins_for_descriptor() noexcept;
   bool try_read(std::span<const Buffer> buffers) noexcept;
-  void call_back_soon(Verb verb, Callback<Status>& callback) noexcept;
+  void call_back_soon(OpKind kind, Callback<Status>& callback) noexcept;
   void call_back_soon(Descriptor& descriptor, Callback<Result<Descriptor>>& callback) noexcept;
   template <typename Argument>
-  void call_back_quickly(Verb verb, Callback<Argument>& callback, Argument argument) noexcept;
+  void call_back_quickly(OpKind kind, Callback<Argument>& callback, Argument argument) noexcept;
 
   // From any thread.
 
@@ -58,13 +58,13 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
     return has_device_map_.load(std::memory_order_acquire);
   }
   PipeStats& stats() noexcept { return stats_; }
-  TokenMint& mint() noexcept { return mint_; }
+  TokenIssuer& token_issuer() noexcept { return token_issuer_; }
 
  private:
   void begin(Operation& operation) noexcept override;
-  void sweep(Sweep& sweep) noexcept override;
+  void expire(ExpiryScan& scan) noexcept override;
   void cut_off() noexcept override;
-  void callback_threw(Verb verb, std::string_view what) noexcept override;
+  void callback_threw(OpKind kind, std::string_view what) noexcept override;
 
   bool poll() noexcept override;
   Duration nap() noexcept override { return session_.nap(); }
@@ -96,7 +96,7 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
   void put_landed(const Request& landing) noexcept override { stats_.note_landed(landing); }
 
   Loop& loop() noexcept override { return loop_; }
-  Pulse& pulse() noexcept override { return context().pulse(); }
+  Heartbeat& heartbeat() noexcept override { return context().heartbeat(); }
   SocketTransport& socket() noexcept override { return *socket_; }
   void activate() noexcept override {
     if (enrolled_) {
@@ -124,8 +124,8 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
   bool refuse_if_expired(Operation& operation) noexcept;
   void adopt_device_map(Operation& operation) noexcept;
   void pin_regions(Operation& operation) noexcept;
-  void sweep_handshake(Sweep& sweep);
-  void sweep_connection(Sweep& sweep);
+  void expire_handshake(ExpiryScan& scan);
+  void expire_connection(ExpiryScan& scan);
   [[nodiscard]] std::chrono::milliseconds peer_timeout() const noexcept {
     return options().peer_timeout.value_or(std::chrono::seconds(0));
   }
@@ -150,7 +150,7 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
   std::unique_ptr<SocketTransport> socket_;
   Session session_;
   PipeStats stats_;
-  TokenMint mint_;
+  TokenIssuer token_issuer_;
 
   ListenerCore* listener_ = nullptr;
   std::optional<Dialer> dialer_;
@@ -161,7 +161,7 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
   std::stop_token connect_stop_;
   std::optional<std::stop_callback<Operation::StopRequest>> on_connect_stop_;
   TimePoint abort_at_ = never;
-  Vigil vigil_;
+  PeerTimeout peer_timeout_;
   /// A blocking read whose caller waits only for a time.
   Operation* detachable_ = nullptr;
 

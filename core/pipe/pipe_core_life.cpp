@@ -1,6 +1,6 @@
 // How a pipe begins and ends.
 
-#include "core/path/lane_desk.h"
+#include "core/path/lane_registry.h"
 #include "core/pipe/listener_core.h"
 #include "core/pipe/pipe_core.h"
 
@@ -65,7 +65,7 @@ void PipeCore::dial(const CallOptions& options) noexcept {
     } else {
       connect_by_ = options.deadline.time();
       connect_stop_ = options.stop;
-      sweep_at(connect_by_);
+      scan_at(connect_by_);
       on_connect_stop_.emplace(connect_stop_, Operation::StopRequest{this});
       const bool is_unix = !address->front().path.empty();
       dialer_.emplace(context(), std::move(*address), !options.deadline.never(),
@@ -94,7 +94,7 @@ void PipeCore::adopt(ListenerCore& listener, Fd socket, bool is_unix) noexcept {
 
 void PipeCore::attach(Fd socket, bool is_unix) noexcept {
   hello_by_ = dialer_ ? dialer_->hello_deadline() : never;
-  sweep_at(hello_by_);
+  scan_at(hello_by_);
   try {
     socket_ = make_socket_transport(*this, std::move(socket), is_unix);
     session_.set_nonce(context().settings().key ? make_nonce() : std::nullopt);
@@ -104,7 +104,7 @@ void PipeCore::attach(Fd socket, bool is_unix) noexcept {
   }
   if (connect_by_ == never) {
     connect_by_ = Clock::now() + handshake_time;
-    sweep_at(connect_by_);
+    scan_at(connect_by_);
   }
   activate();
   observe();
@@ -119,7 +119,7 @@ Status PipeCore::admitted(std::chrono::milliseconds timeout) {
 }
 
 bool PipeCore::hand_over(const LaneOpening& opening) {
-  const auto& hosts = shared<LaneDesk>().hosts;
+  const auto& hosts = shared<LaneRegistry>().hosts;
   const auto host = hosts.find(opening.ticket);
   Fd socket = host != hosts.end() ? copy_socket(socket_->fd()) : Fd();
   return socket && host->second(opening.lane, std::move(socket));
@@ -151,14 +151,14 @@ void PipeCore::shut_down(TimePoint deadline) noexcept {
   activate();
   session_.close();
   abort_at_ = std::min(abort_at_, deadline);
-  sweep_at(abort_at_);
+  scan_at(abort_at_);
   observe();
 }
 
-void PipeCore::sweep_handshake(Sweep& sweep) {
+void PipeCore::expire_handshake(ExpiryScan& scan) {
   if (connect_stop_.stop_requested()) {
     session_.give_up_connecting(Code::cancelled, "connect was cancelled");
-  } else if (sweep.passed(connect_by_)) {
+  } else if (scan.passed(connect_by_)) {
     const Status why =
         dialer_ ? dialer_->give_up()
                 : Status(Code::timed_out,
@@ -166,24 +166,24 @@ void PipeCore::sweep_handshake(Sweep& sweep) {
                              ? "the listener gave up waiting for the handshake"
                              : "connect timed out: the peer did not finish the handshake");
     session_.give_up_connecting(why.code(), why.message());
-  } else if (session_.phase() == Session::Phase::greeting && sweep.passed(hello_by_)) {
+  } else if (session_.phase() == Session::Phase::greeting && scan.passed(hello_by_)) {
     session_.abort(Code::unreachable, "it accepted the connection, but did not answer");
   }
 }
 
-void PipeCore::sweep_connection(Sweep& sweep) {
+void PipeCore::expire_connection(ExpiryScan& scan) {
   if (session_.finished()) {
     return;
   }
   if (!session_.connected()) {
-    sweep_handshake(sweep);
+    expire_handshake(scan);
   }
-  if (sweep.passed(abort_at_)) {
+  if (scan.passed(abort_at_)) {
     session_.abort(Code::cancelled,
                    "it was aborted, since it did not close in time after its context or its last "
                    "handle had gone");
   } else if (session_.phase() == Session::Phase::open &&
-             vigil_.has_lost(sweep, session_.arrivals() + socket_->bytes_received())) {
+             peer_timeout_.has_lost(scan, session_.arrivals() + socket_->bytes_received())) {
     session_.abort(Code::peer_lost,
                    fmt::format("the peer was lost: it showed no sign of life within the peer "
                                "time-out of {} s, so it is frozen or cut off",
@@ -203,7 +203,7 @@ void PipeCore::observe_change() noexcept {
     note_ended();
   }
   if (session_.lingering()) {
-    sweep_at(Clock::now() + linger_interval);
+    scan_at(Clock::now() + linger_interval);
   }
   if (session_.finished() && (socket_ != nullptr || session_.exhausted()) &&
       !std::exchange(releasing_, true)) {
@@ -212,7 +212,7 @@ void PipeCore::observe_change() noexcept {
 }
 
 void PipeCore::note_connected() noexcept try {
-  sweep_at(vigil_.start(peer_timeout()));
+  scan_at(peer_timeout_.start(peer_timeout()));
   on_connect_stop_.reset();
   if (context().logs(LogLevel::info)) {
     std::string active;

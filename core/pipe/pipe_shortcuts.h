@@ -65,10 +65,10 @@ inline bool PipeCore::try_read(std::span<const Buffer> buffers) noexcept {
   return true;
 }
 
-inline void PipeCore::call_back_soon(Verb verb, Callback<Status>& callback) noexcept {
+inline void PipeCore::call_back_soon(OpKind kind, Callback<Status>& callback) noexcept {
   QuickStatus& quick = context().quick_statuses().take();
   quick.pipe = this;
-  quick.verb = verb;
+  quick.kind = kind;
   quick.callback = std::move(callback);
   owe_callback();
   loop_.call(quick);
@@ -85,12 +85,12 @@ inline void PipeCore::call_back_soon(Descriptor& descriptor,
 }
 
 template <typename Argument>
-void PipeCore::call_back_quickly(Verb verb, Callback<Argument>& callback,
+void PipeCore::call_back_quickly(OpKind kind, Callback<Argument>& callback,
                                  Argument argument) noexcept {
   try {
     callback(std::move(argument));
   } catch (...) {
-    report_exception(verb);
+    report_exception(kind);
   }
   callback = nullptr;
   loop_.count_callback();

@@ -27,19 +27,19 @@ class PipeStats {
     }
   }
   void note_ended(const Request& request) noexcept {
-    const bool writing = request.verb == Verb::write;
+    const bool writing = request.kind == OpKind::write;
     if (writing) {
       queued_messages_.add(-std::uint64_t{1});
       queued_bytes_.add(-request.bytes);
     }
     if (const Code code = request.status.code(); code != Code::ok) [[unlikely]] {
       errors_.add(code != Code::closed && code != Code::discarded ? 1 : 0);
-    } else if (writing || request.verb == Verb::read) {
+    } else if (writing || request.kind == OpKind::read) {
       Direction& direction = writing ? sent_ : received_;
       direction.messages.add(1);
       direction.add_bytes(request);
-    } else if (request.verb == Verb::get || request.verb == Verb::put) {
-      (request.verb == Verb::put ? sent_ : received_).add_bytes(request);
+    } else if (request.kind == OpKind::get || request.kind == OpKind::put) {
+      (request.kind == OpKind::put ? sent_ : received_).add_bytes(request);
     }
   }
   void note_landed(const Request& landing) noexcept {

@@ -9,7 +9,7 @@
 namespace tensorwire::detail {
 
 class PipeCore;
-enum class Verb : std::uint8_t;
+enum class OpKind : std::uint8_t;
 
 /// The callback of a write or a read that succeeded at once, and so needed no operation.
 struct QuickStatus final : Task {
@@ -17,7 +17,7 @@ struct QuickStatus final : Task {
   void abandon() noexcept override { delete this; }
 
   PipeCore* pipe = nullptr;
-  Verb verb{};
+  OpKind kind{};
   Callback<Status> callback;
 };
 

@@ -34,7 +34,7 @@ class Entry {
 class Submission {
  public:
   /// Throws `std::bad_alloc` if there is no memory even to report that.
-  Submission(Endpoint& owner, Entry entry, Verb verb, const CallOptions& options)
+  Submission(Endpoint& owner, Entry entry, OpKind kind, const CallOptions& options)
       : driver_(entry.driver_), hold_(entry.hold_) {
     try {
       OperationPool& pool = owner.context().operations();
@@ -44,7 +44,7 @@ class Submission {
       throw;
     }
     operation_->owner = &owner;
-    operation_->verb = verb;
+    operation_->kind = kind;
     operation_->deadline = options.deadline.time();
     if (options.stop.stop_possible()) {
       operation_->stop = options.stop;

@@ -20,12 +20,12 @@ void Exposures::open() {
 }
 
 void Exposures::expose(Request& request) {
-  const TokenFields& token = request.reach.token;
+  const TokenFields& token = request.rma.token;
   newest_ = token.serial > newest_.serial ? token : newest_;
   Exposure* exposure = nullptr;
   try {
     if (!fault_) {
-      Exposure fresh{token, request.pieces.front(), request.reach.writable};
+      Exposure fresh{token, request.pieces.front(), request.rma.writable};
       exposure = &exposures_.try_emplace(token.serial, std::move(fresh)).first->second;
     }
   } catch (const std::bad_alloc&) {
@@ -90,7 +90,7 @@ void Exposures::announce(const Exposure& exposure) {
 }
 
 void Exposures::revoke(Request& request) {
-  const TokenFields& token = request.reach.token;
+  const TokenFields& token = request.rma.token;
   const auto found = exposures_.find(token.serial);
   if (found != exposures_.end() ? found->second.token != token : !token.is_no_later_than(newest_)) {
     request.status = Status(Code::invalid_argument,
@@ -114,7 +114,7 @@ void Exposures::withdraw(Exposure& exposure) {
     paths_.channel(source.channel)->withdraw(source, notices_);
   }
   for (Landing& landing : landings_) {
-    if (landing.reach.token.serial == exposure.token.serial && landing.holds != 0) {
+    if (landing.rma.token.serial == exposure.token.serial && landing.holds != 0) {
       landing.abandoned = true;
       landing.status = Status(Code::revoked, token_was_revoked);
     }
@@ -127,7 +127,7 @@ bool Exposures::is_quiet(const Exposure& exposure) {
                         return paths_.channel(source.channel)->still_touches(source);
                       }) &&
          std::none_of(landings_.begin(), landings_.end(), [&](const Landing& landing) {
-           return landing.reach.token.serial == exposure.token.serial && landing.holds != 0 &&
+           return landing.rma.token.serial == exposure.token.serial && landing.holds != 0 &&
                   paths_.still_fills(landing);
          });
 }
@@ -178,9 +178,9 @@ Request* Exposures::accept_put(const DescriptorData& put, Status& refusal) {
     pieces[index].data += offset;
   }
   Landing& landing = landings_.emplace_back();
-  landing.verb = Verb::read;
+  landing.kind = OpKind::read;
   landing.keeper = this;
-  landing.reach.token = token;
+  landing.rma.token = token;
   landing.pieces = std::move(pieces);
   landing.on_device = exposure->memory.device != Device{};
   landing.wait = landing.on_device ? DeviceWait::due : DeviceWait::none;
@@ -205,7 +205,7 @@ bool Exposures::advance() {
   // An abandoned landing may still name the region.
   std::erase_if(released_, [&](std::uint64_t serial) {
     const bool unused = std::none_of(landings_.begin(), landings_.end(), [&](const Landing& each) {
-      return each.reach.token.serial == serial;
+      return each.rma.token.serial == serial;
     });
     if (unused) {
       erase(serial);
@@ -213,7 +213,7 @@ bool Exposures::advance() {
     return unused;
   });
   for (; !revokes_.empty(); worked = true) {
-    const auto found = exposures_.find(revokes_.first()->reach.token.serial);
+    const auto found = exposures_.find(revokes_.first()->rma.token.serial);
     if (found != exposures_.end() && !is_quiet(found->second)) {
       break;
     }
@@ -222,12 +222,12 @@ bool Exposures::advance() {
   return worked;
 }
 
-void Exposures::sweep(Sweep& sweep) {
+void Exposures::expire(ExpiryScan& scan) {
   revokes_.extract([&](Request& revoke) {
-    const Code code = sweep.judge(revoke);
+    const Code code = scan.judge(revoke);
     if (code != Code::ok) {
       revoke.status =
-          expiry_of(fault_, revoke.verb, code,
+          expiry_of(fault_, revoke.kind, code,
                     ", so bytes may still land; it goes on, and another call waits for it again");
       host_.complete(revoke);
     }

@@ -32,7 +32,7 @@ class Exposures final : private RequestKeeper {
   }
   /// Gives whether it did anything.
   bool advance();
-  void sweep(Sweep& sweep);
+  void expire(ExpiryScan& scan);
   [[nodiscard]] bool empty() const noexcept { return exposures_.empty() && revokes_.empty(); }
   /// The pipe has ended, and nothing touches any exposure.
   void end() noexcept;

@@ -40,7 +40,7 @@ DescriptorData* Receiver::find_answerable(Request& request) {
   request.status = mistaken ? error(Code::invalid_argument,
                                     "{} has no descriptor to answer: each one from read_descriptor "
                                     "takes exactly one read or discard",
-                                    name_of(request.verb))
+                                    name_of(request.kind))
                             : ended_;
   host_.complete(request);
   return nullptr;
@@ -83,7 +83,7 @@ void Receiver::prepare_read(const DescriptorData& message, Request& read) {
   }
   if (read.wait != DeviceWait::none) {
     read.head.room(message.inline_bytes);
-    read.landings.reserve(read.pieces.size());
+    read.device_copies.reserve(read.pieces.size());
     gated_.push_back(&read);
   }
 }
@@ -127,7 +127,7 @@ void Receiver::begin_read(DescriptorData& message, Request& read) noexcept {
 }
 
 void Receiver::start_fetches(Request& read) noexcept {
-  for (std::vector<Transfer>* transfers : {&read.transfers, &read.landings}) {
+  for (std::vector<Transfer>* transfers : {&read.transfers, &read.device_copies}) {
     read.holds += transfers->size();
     for (Transfer& transfer : *transfers) {
       paths_.fetch(transfer);
@@ -241,20 +241,20 @@ void Receiver::finish_in_order() noexcept {
   }
 }
 
-void Receiver::sweep(Sweep& sweep) {
+void Receiver::expire(ExpiryScan& scan) {
   askers_.extract([&](Request& asker) {
-    const Code code = sweep.judge(asker);
+    const Code code = scan.judge(asker);
     if (code != Code::ok) {
-      asker.status = expiry_of(fault_, asker.verb, code);
+      asker.status = expiry_of(fault_, asker.kind, code);
       host_.complete(asker);
     }
     return code != Code::ok;
   });
   for (Request* read = reads_.first(); read != nullptr; read = Queue<Request>::after(*read)) {
-    if (const Code code = sweep.judge(*read); code != Code::ok) {
+    if (const Code code = scan.judge(*read); code != Code::ok) {
       if (stream_ended_) {
         if (std::erase(gated_, read) != 0) {
-          read->status = expiry_of(fault_, read->verb, code);
+          read->status = expiry_of(fault_, read->kind, code);
           --read->holds;
         }
         continue;

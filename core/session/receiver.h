@@ -69,7 +69,7 @@ class Receiver final : private FetchOwner {
   /// Whether a caller may still read something.
   [[nodiscard]] bool has_messages() const noexcept { return !unasked_.empty() || !given_.empty(); }
   [[nodiscard]] bool idle() const noexcept { return reads_.empty() && landings_.empty(); }
-  void sweep(Sweep& sweep);
+  void expire(ExpiryScan& scan);
   /// Discards what is unread and what comes later. Reads under way go on.
   void close(const Status& status);
   /// Nothing more will come. If the fault came from the peer, messages that arrived whole stay

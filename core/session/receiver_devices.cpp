@@ -10,8 +10,8 @@ void Receiver::divert_inline(const DescriptorData& message, Request& read) noexc
   for (std::size_t index = 0; index < read.pieces.size(); ++index) {
     Piece& piece = read.pieces[index];
     if (message.is_inline(index) && piece.device.type != DeviceType::cpu && piece.length != 0) {
-      read.landings.push_back({piece, &read, static_cast<std::uint32_t>(index), PathId::inlined, 0,
-                               Bytes(next, piece.length), 0, this});
+      read.device_copies.push_back({piece, &read, static_cast<std::uint32_t>(index),
+                                    PathId::inlined, 0, Bytes(next, piece.length), 0, this});
       piece.data = std::exchange(next, next + piece.length);
     }
   }

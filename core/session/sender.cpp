@@ -20,11 +20,11 @@ bool ends_one_message(Code code) {
 void Sender::stage() {
   Queue<Request>& queue = has_ready_write() ? waiting_ : waiting_puts_;
   Request& write = *queue.first();
-  const bool is_put = write.verb == Verb::put;
+  const bool is_put = write.kind == OpKind::put;
   const std::size_t descriptor_end = write.head.size();
   started_.make_room();
   // A device map is checked as a write is, and then has nothing to send.
-  if (write.verb == Verb::set_device_map || !write.status.ok() || !route(write)) [[unlikely]] {
+  if (write.kind == OpKind::set_device_map || !write.status.ok() || !route(write)) [[unlikely]] {
     release_offers(write);
     host_.hand_back(*queue.pop());
     return;
@@ -184,11 +184,11 @@ void Sender::on_reroute(const FrameHeader& header, Bytes body) {
   output_.control({.type = FrameType::route, .argument = write->id}, bytes_of(index), route.view());
 }
 
-void Sender::sweep(Sweep& sweep) {
+void Sender::expire(ExpiryScan& scan) {
   const auto expire = [&](Request& write) {
-    const Code code = sweep.judge(write);
+    const Code code = scan.judge(write);
     if (code != Code::ok) {
-      write.status = expiry_of(fault_, write.verb, code, " before it began");
+      write.status = expiry_of(fault_, write.kind, code, " before it began");
       host_.hand_back(write);
     }
     return code != Code::ok;
@@ -198,12 +198,12 @@ void Sender::sweep(Sweep& sweep) {
   // Newest first: the newest may be taken back, if none of it has left.
   for (std::size_t index = started_.size(); index-- > 0;) {
     Request* write = started_[index];
-    const Code code = write != nullptr ? sweep.judge(*write) : Code::ok;
+    const Code code = write != nullptr ? scan.judge(*write) : Code::ok;
     if (code == Code::ok) {
       continue;
     }
     if (write == staged_ && output_.untouched()) {
-      write->status = expiry_of(fault_, write->verb, code, " before it began");
+      write->status = expiry_of(fault_, write->kind, code, " before it began");
       output_.abandon();
       release_offers(*write);
       spent_ -= staged_cost_;

@@ -52,7 +52,7 @@ class Sender {
   void on_done(const FrameHeader& header, Bytes body);
   void on_reroute(const FrameHeader& header, Bytes body);
 
-  void sweep(Sweep& sweep);
+  void expire(ExpiryScan& scan);
   /// Ends every write. The channels must have been stopped.
   void end(const Status& status) noexcept;
 
@@ -64,7 +64,7 @@ class Sender {
   }
   void drop_hold(Request& write) noexcept {
     // Only successful writes have to wait for their turn here.
-    if (--write.holds == 0 && (!write.status.ok() || write.verb == Verb::put)) {
+    if (--write.holds == 0 && (!write.status.ok() || write.kind == OpKind::put)) {
       started_[write.id - first_id_] = nullptr;
       host_.hand_back(write);
     }

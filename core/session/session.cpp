@@ -73,7 +73,7 @@ void Session::start(Request& request) noexcept {
     if (!running()) {
       return;
     }
-    if (request.verb == Verb::write || request.verb >= Verb::set_device_map) {
+    if (request.kind == OpKind::write || request.kind >= OpKind::set_device_map) {
       pump_output();
     } else {
       polls_held_ = 0;
@@ -86,47 +86,47 @@ void Session::start(Request& request) noexcept {
 
 /// If this throws, the request has holds or is in no queue.
 void Session::begin(Request& request) {
-  switch (request.verb) {
-    case Verb::write:
-    case Verb::set_device_map:
-    case Verb::get:
-    case Verb::put:
+  switch (request.kind) {
+    case OpKind::write:
+    case OpKind::set_device_map:
+    case OpKind::get:
+    case OpKind::put:
       if (fault_ || closing_ != Closing::no) [[unlikely]] {
         refuse(request,
                fault_ ? fault_.lasting_status() : fault_.describe(Code::closed, closed_here));
-      } else if (request.verb == Verb::get || request.verb == Verb::put) {
+      } else if (request.kind == OpKind::get || request.kind == OpKind::put) {
         remote_.start(request);
       } else {
         sender_.add(request);
       }
       break;
-    case Verb::expose:
+    case OpKind::expose:
       exposures_.expose(request);
       break;
-    case Verb::revoke:
+    case OpKind::revoke:
       exposures_.revoke(request);
       break;
-    case Verb::read_descriptor:
+    case OpKind::read_descriptor:
       receiver_.read_descriptor(request);
       break;
-    case Verb::read:
+    case OpKind::read:
       receiver_.read(request);
       break;
-    case Verb::discard:
+    case OpKind::discard:
       receiver_.discard(request);
       break;
-    case Verb::wait_connected:
+    case OpKind::wait_connected:
       if (connected_ || fault_) {
         refuse(request, handshake_outcome(request));
       } else {
         connect_waiters_.push(request);
       }
       break;
-    case Verb::close:
+    case OpKind::close:
       begin_close();
       close_waiters_.push(request);
       break;
-    case Verb::accept:
+    case OpKind::accept:
       refuse(request, Status(Code::invalid_argument, "a pipe cannot accept"));
       break;
   }
@@ -219,34 +219,34 @@ void Session::forget(const RegionMemory& region) noexcept {
   }
 }
 
-void Session::sweep(Sweep& sweep) noexcept {
+void Session::expire(ExpiryScan& scan) noexcept {
   guarded([&] {
     connect_waiters_.extract([&](Request& waiter) {
-      const Code code = sweep.judge(waiter);
+      const Code code = scan.judge(waiter);
       if (code != Code::ok) {
-        refuse(waiter, expiry_of(fault_, waiter.verb, code));
+        refuse(waiter, expiry_of(fault_, waiter.kind, code));
       }
       return code != Code::ok;
     });
     for (Request* waiter = close_waiters_.first(); waiter != nullptr;
          waiter = Queue<Request>::after(*waiter)) {
-      const Code code = sweep.judge(*waiter);
+      const Code code = scan.judge(*waiter);
       if (code != Code::ok && phase_ == Phase::ended && receiver_.has_gated()) {
-        waiter->status = expiry_of(fault_, waiter->verb, code);
+        waiter->status = expiry_of(fault_, waiter->kind, code);
         receiver_.fail_gated(waiter->status);
       } else if (code != Code::ok && phase_ != Phase::ended) {
-        const Status expiry = expiry_of(waiter->verb, code,
+        const Status expiry = expiry_of(waiter->kind, code,
                                         " before its transfers had ended and the peer had all that "
                                         "was written, so it was aborted");
         waiter->status = fault_.describe(code, expiry.message());
         fault_.give_up(Code::cancelled, Code::peer_lost, expiry.message());
       }
     }
-    receiver_.sweep(sweep);
-    exposures_.sweep(sweep);
+    receiver_.expire(scan);
+    exposures_.expire(scan);
     if (phase_ != Phase::ended) {
-      remote_.sweep(sweep);
-      sender_.sweep(sweep);
+      remote_.expire(scan);
+      sender_.expire(scan);
     }
   });
 }

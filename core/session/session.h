@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "core/session/receiver.h"
-#include "core/session/remote.h"
+#include "core/session/remote_access.h"
 #include "core/session/sender.h"
 #include "core/wire/handshake.h"
 
@@ -59,7 +59,7 @@ class Session {
   /// Takes any request but `accept`. What it gives to send may wait until `flush`.
   void start(Request& request) noexcept;
   void note_shown() noexcept { receiver_.note_shown(); }
-  void sweep(Sweep& sweep) noexcept;
+  void expire(ExpiryScan& scan) noexcept;
   void close() noexcept;
   void abort(Code code, std::string_view cause) noexcept;
   void abort(Status status) noexcept;
@@ -158,7 +158,7 @@ class Session {
   Output output_;
   PathSet paths_;
   Sender sender_;
-  Remote remote_;
+  RemoteAccess remote_;
   Exposures exposures_;
   Receiver receiver_;
 
@@ -168,7 +168,7 @@ class Session {
   std::size_t gathered_ = 0;
   std::uint64_t frames_ = 0;
   std::byte* body_ = nullptr;
-  Transfer* landing_ = nullptr;
+  Transfer* bulk_target_ = nullptr;
   /// Polls for which a message has lain in the transport, with no call for it.
   std::uint32_t polls_held_ = 0;
 

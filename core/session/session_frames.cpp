@@ -162,9 +162,9 @@ bool Session::gather(void* to, std::size_t size, bool& worked, bool past_cache) 
 }
 
 bool Session::gather_bulk(bool& worked) {
-  if (!landing_->abandoned()) [[likely]] {
-    return gather(landing_->data + landing_->moved, header_.length, worked,
-                  landing_->passes_cache());
+  if (!bulk_target_->abandoned()) [[likely]] {
+    return gather(bulk_target_->data + bulk_target_->moved, header_.length, worked,
+                  bulk_target_->passes_cache());
   }
   for (std::array<std::byte, 4096> bin; gathered_ < header_.length;) {
     const std::size_t count =
@@ -205,7 +205,7 @@ bool Session::read_frame(bool patient, bool& worked) {
                                    : !gather(body_, header_.length, worked)) {
     return false;
   } else if (input_ == Input::bulk) {
-    paths_.channel(header_.path)->landed(header_);
+    paths_.channel(header_.path)->bulk_arrived(header_);
   } else {
     on_control_frame({body_, header_.length});
   }
@@ -230,8 +230,8 @@ void Session::begin_frame() {
   } else if (header_.type == FrameType::bulk) {
     input_ = Input::bulk;
     Channel* channel = paths_.channel(header_.path);
-    landing_ = channel != nullptr ? channel->landing(header_) : nullptr;
-    if (landing_ == nullptr) {
+    bulk_target_ = channel != nullptr ? channel->bulk_target(header_) : nullptr;
+    if (bulk_target_ == nullptr) {
       fault_.breach("it sent {} bytes that nobody asked for", header_.length);
     }
   } else if (header_.length > max_control_bytes) {

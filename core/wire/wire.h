@@ -18,7 +18,7 @@ inline constexpr std::uint16_t newest_wire_version = 1;
 /// A transport, a channel, or something that those build on. Numbers are never reused.
 enum class PathId : std::uint8_t {
   tcp = 0,
-  neighbour = 1,
+  local_peer = 1,
   shm = 2,
   rails = 3,
   verbs_transport = 4,

@@ -74,7 +74,7 @@ class LyingPeer : public ::testing::Test {
 
   /// Has the session offer a tensor by stream, under the handle 0.
   void offer_tensor() {
-    PlainRequest& write = peer.make(Verb::write);
+    PlainRequest& write = peer.make(OpKind::write);
     const Tensor tensor{.data = memory.data(), .length = memory.size()};
     ASSERT_TRUE(encode_message({.tensors = {&tensor, 1}}, write).ok());
     peer.session.start(write);
@@ -165,7 +165,7 @@ TEST_F(LyingPeer, ItsReasonForLeavingIsEscaped) {
 }
 
 TEST_F(LyingPeer, AnswersThatCannotLeaveDoNotSpoilAClose) {
-  PlainRequest& close = peer.make(Verb::close);
+  PlainRequest& close = peer.make(OpKind::close);
   peer.session.start(close);
   peer.stop_reading();
   feed_message(routed, 8, no_fields, PathId::stream, std::uint8_t{8}, std::uint64_t{0});
@@ -185,14 +185,14 @@ class LyingGuest : public LyingPeer {
   LyingGuest() {
     memory.resize(2 * margin + writable.size);
     for (const TokenFields& token : {writable, read_only}) {
-      call(Verb::expose, token);
+      call(OpKind::expose, token);
     }
   }
 
-  void call(Verb verb, const TokenFields& token) {
-    PlainRequest& request = peer.make(verb);
-    request.reach.token = token;
-    request.reach.writable = token == writable;
+  void call(OpKind kind, const TokenFields& token) {
+    PlainRequest& request = peer.make(kind);
+    request.rma.token = token;
+    request.rma.writable = token == writable;
     request.pieces.push_back({memory.data() + margin, token.size});
     peer.session.start(request);
     peer.settle();
@@ -251,7 +251,7 @@ TEST_F(LyingGuest, BadPutsChangeNoByteAndThePipeGoesOn) {
 }
 
 TEST_F(LyingGuest, AStaleTokenIsRefusedBeforeAndAfterItsRelease) {
-  call(Verb::revoke, writable);
+  call(OpKind::revoke, writable);
   EXPECT_EQ(put(writable, {0}), Code::revoked);
   peer.feed_frame({.type = FrameType::released, .argument = writable.serial});
   EXPECT_EQ(put(writable, {0}), Code::revoked);
@@ -276,7 +276,7 @@ TEST_F(LyingGuest, ReleasingWhatWasNotRevokedIsABreach) {
 }
 
 TEST_F(LyingGuest, ReleasingTwiceIsABreach) {
-  call(Verb::revoke, writable);
+  call(OpKind::revoke, writable);
   peer.feed_frame({.type = FrameType::released, .argument = writable.serial});
   ASSERT_TRUE(peer.status().ok());
   peer.feed_frame({.type = FrameType::released, .argument = writable.serial});
@@ -347,7 +347,7 @@ TEST(DamagedDescriptor, IsRefusedOrHoldsTogether) {
   const std::array<std::int64_t, 2> shape{2, 3};
   const std::array<float, 6> values{};
   const Tensor tensor{values.data(), sizeof values, "weights", dtypes::float32, shape};
-  PlainRequest write(Verb::write);
+  PlainRequest write(OpKind::write);
   ASSERT_TRUE(encode_message({"step", std::array{tensor, tensor}}, write).ok());
   const Bytes good(write.head.data() + sizeof(FrameHeader),
                    write.head.size() - sizeof(FrameHeader));

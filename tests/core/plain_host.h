@@ -9,7 +9,7 @@
 namespace tensorwire::detail::testing {
 
 struct PlainRequest : Request {
-  explicit PlainRequest(Verb kind) { verb = kind; }
+  explicit PlainRequest(OpKind of) { kind = of; }
   void run() noexcept override {}
 };
 

@@ -31,23 +31,23 @@ class End : public ScriptedPeer {
     return std::string(sent().text().substr(std::exchange(seen_, sent().size())));
   }
 
-  PlainRequest& call(Verb verb) { return run(make(verb)); }
+  PlainRequest& call(OpKind kind) { return run(make(kind)); }
   PlainRequest& write(const Message& message) {
-    PlainRequest& request = make(Verb::write);
+    PlainRequest& request = make(OpKind::write);
     EXPECT_TRUE(encode_message(message, request).ok());
     return run(request);
   }
   /// An expose, a revoke, a get or a put, with the recorded token.
-  PlainRequest& reach(Verb verb, std::span<char> memory = {}, std::uint64_t offset = 0) {
-    PlainRequest& request = make(verb);
-    request.reach.token = {0x11, 1, 0x22, 8};
-    request.reach.writable = true;
-    request.reach.offsets = {offset};
+  PlainRequest& reach(OpKind kind, std::span<char> memory = {}, std::uint64_t offset = 0) {
+    PlainRequest& request = make(kind);
+    request.rma.token = {0x11, 1, 0x22, 8};
+    request.rma.writable = true;
+    request.rma.offsets = {offset};
     request.pieces.push_back({reinterpret_cast<std::byte*>(memory.data()), memory.size()});
     return run(request);
   }
   Descriptor describe() {
-    PlainRequest& request = call(Verb::read_descriptor);
+    PlainRequest& request = call(OpKind::read_descriptor);
     EXPECT_TRUE(ended_with(request, Code::ok));
     session.note_shown();
     return request.descriptor;
@@ -55,7 +55,7 @@ class End : public ScriptedPeer {
   /// Reads the next message into `tensors`.
   PlainRequest& read() {
     const Descriptor descriptor = describe();
-    PlainRequest& request = make(Verb::read);
+    PlainRequest& request = make(OpKind::read);
     tensors.assign(descriptor.tensors().size(), {});
     for (std::size_t index = 0; index < tensors.size(); ++index) {
       tensors[index].resize(descriptor.tensors()[index].length);
@@ -212,7 +212,7 @@ TEST(WireVersion1, TheNumbersOfPathsAndCodes) {
     return names;
   };
   const auto path = [&](std::size_t number) { return paths[number]; };
-  EXPECT_EQ(numbered(0, 5, path), "tcp neighbour shm rails verbs devices ");
+  EXPECT_EQ(numbered(0, 5, path), "tcp local_peer shm rails verbs devices ");
   EXPECT_EQ(
       numbered(8, 18, path),
       "inline stream local cma mapped verbs cuda_local cuda_ipc gpudirect cuda_staged lanes ");
@@ -284,7 +284,7 @@ TEST_F(WireVersion1Frames, ASourceAndATargetDevice) {
 
   // With no GPU behind it, this one can be encoded but not sent.
   tensor.device = {DeviceType::cuda, 2};
-  PlainRequest write(Verb::write);
+  PlainRequest write(OpKind::write);
   ASSERT_TRUE(encode_message({.tensors = {&tensor, 1}}, write).ok());
   EXPECT_EQ(write.head.view().text().substr(sizeof(FrameHeader)), v1::devices_head);
 
@@ -310,7 +310,7 @@ TEST_F(WireVersion1Frames, ATensorIsPulledAndTheNextDiscarded) {
   const Request& second = sender.write({.tensors = tensors});
   receiver.feed(sender.output());
   receiver.describe();
-  receiver.call(Verb::discard);
+  receiver.call(OpKind::discard);
   pass(receiver, v1::second_discarded, sender);
   EXPECT_TRUE(sender.ended_with(second, Code::discarded));
 }
@@ -319,22 +319,22 @@ TEST_F(WireVersion1Frames, AnExposureTakesAPutAndAGetAndIsRevoked) {
   std::string exposed = "........";
   std::string put_bytes = "abc";
   std::string got_bytes = "????";
-  sender.reach(Verb::expose, exposed);
+  sender.reach(OpKind::expose, exposed);
   pass(sender, v1::exposed, receiver);
-  const Request& put = receiver.reach(Verb::put, put_bytes, 2);
+  const Request& put = receiver.reach(OpKind::put, put_bytes, 2);
   pass(receiver, v1::put, sender);
   pass(sender, v1::done, receiver);
   EXPECT_TRUE(receiver.ended_with(put, Code::ok));
   EXPECT_EQ(exposed, "..abc...");
 
-  const Request& get = receiver.reach(Verb::get, got_bytes, 1);
+  const Request& get = receiver.reach(OpKind::get, got_bytes, 1);
   pass(receiver, v1::get, sender);
   pass(sender, v1::got, receiver);
   EXPECT_TRUE(receiver.ended_with(get, Code::ok));
   EXPECT_EQ(got_bytes, ".abc");
 
-  const Request& late = receiver.reach(Verb::get, got_bytes, 1);
-  EXPECT_TRUE(sender.ended_with(sender.reach(Verb::revoke), Code::ok));
+  const Request& late = receiver.reach(OpKind::get, got_bytes, 1);
+  EXPECT_TRUE(sender.ended_with(sender.reach(OpKind::revoke), Code::ok));
   pass(sender, v1::revoked, receiver);
   pass(receiver, v1::get, sender);
   pass(sender, v1::withdrawn, receiver);
@@ -345,14 +345,14 @@ TEST_F(WireVersion1Frames, AnExposureTakesAPutAndAGetAndIsRevoked) {
 
 TEST_F(WireVersion1Frames, AnUnknownTokenIsAskedAbout) {
   std::string bytes = "????";
-  const Request& get = receiver.reach(Verb::get, bytes);
+  const Request& get = receiver.reach(OpKind::get, bytes);
   pass(receiver, v1::sync, sender);
   pass(sender, v1::synced, receiver);
   EXPECT_TRUE(receiver.ended_with(get, Code::invalid_argument));
 }
 
 TEST_F(WireVersion1Frames, Close) {
-  sender.call(Verb::close);
+  sender.call(OpKind::close);
   pass(sender, v1::close, receiver);
   EXPECT_EQ(receiver.status().code(), Code::closed);
 }

@@ -79,8 +79,8 @@ class ScriptedPeer : public PlainHost {
     settle();
   }
 
-  PlainRequest& make(Verb verb) {
-    return *requests_.emplace_back(std::make_unique<PlainRequest>(verb));
+  PlainRequest& make(OpKind kind) {
+    return *requests_.emplace_back(std::make_unique<PlainRequest>(kind));
   }
 
   std::string find_device_fault(Device device) override {
@@ -97,9 +97,9 @@ class ScriptedPeer : public PlainHost {
   FakeTransport fast{fast_in, fast_out};
 
  private:
-  class Fast final : public PathDriver {
+  class Fast final : public PathInstance {
    public:
-    using PathDriver::PathDriver;
+    using PathInstance::PathInstance;
 
     void start() override { host().accept(); }
     void on_control(std::uint64_t /*argument*/, Bytes /*body*/) override {}
@@ -147,10 +147,10 @@ class ScriptedPeer : public PlainHost {
     using enum PathRole;
     static constexpr std::array<PathType, 5> types{{
         {PathId::tcp, "tcp", transport},
-        {PathId::shm, "fast", transport, PathId::none, PathId::none, make_driver<Fast>},
+        {PathId::shm, "fast", transport, PathId::none, PathId::none, make_path<Fast>},
         {PathId::inlined, "inline"},
         {PathId::stream, "stream", channel, PathId::none, PathId::none, make_stream_channel},
-        {PathId::cma, "copying", channel, PathId::none, PathId::none, make_driver<Copying>},
+        {PathId::cma, "copying", channel, PathId::none, PathId::none, make_path<Copying>},
     }};
     std::vector<PathChoice> choices;
     for (const PathType& type : types) {
@@ -167,7 +167,7 @@ class ScriptedPeer : public PlainHost {
     return setup;
   }
 
-  /// A path's driver is given no way to its session's host.
+  /// A path's instance is given no way to its session's host.
   static inline ScriptedPeer* turning = nullptr;
 
   FakeTransport socket_{socket_in, socket_out};

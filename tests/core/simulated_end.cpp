@@ -55,8 +55,8 @@ SimulatedEnd::SimulatedEnd(Network& network, bool connecting, std::vector<PathCh
 
 SimulatedEnd::~SimulatedEnd() = default;
 
-SimulatedEnd::Call& SimulatedEnd::make(Verb verb) {
-  Call& call = *calls_.emplace_back(std::make_unique<Call>(verb));
+SimulatedEnd::Call& SimulatedEnd::make(OpKind kind) {
+  Call& call = *calls_.emplace_back(std::make_unique<Call>(kind));
   call.order = calls_.size();
   call.stop = call.source.get_token();
   return call;
@@ -71,7 +71,7 @@ void SimulatedEnd::start(Call& call) {
 template <typename Shortcut>
 void SimulatedEnd::start(Call& call, Shortcut shortcut) {
   if (network_.one_in(2) && shortcut()) {
-    ++shortcuts[call.verb];
+    ++shortcuts[call.kind];
     asleep_ = false;
     on_ended(call);
   } else {
@@ -80,7 +80,7 @@ void SimulatedEnd::start(Call& call, Shortcut shortcut) {
 }
 
 void SimulatedEnd::write() {
-  Call& call = make(Verb::write);
+  Call& call = make(OpKind::write);
   call.message = next_message_++;
   std::vector<Tensor> tensors(network_.one_in(20) ? 40 : network_.below(4));
   call.memory.reserve(tensors.size());
@@ -105,7 +105,7 @@ void SimulatedEnd::write() {
 
 void SimulatedEnd::read_descriptor() {
   ++asking_;
-  Call& call = make(Verb::read_descriptor);
+  Call& call = make(OpKind::read_descriptor);
   start(call,
         [&] { return session_.try_read_descriptor(call.descriptor) == Session::Attempt::done; });
 }
@@ -115,9 +115,9 @@ bool SimulatedEnd::answer(bool always_read) {
     return false;
   }
   const Descriptor descriptor = in_hand_.front();
-  Call& call = make(!always_read && network_.one_in(6) ? Verb::discard : Verb::read);
+  Call& call = make(!always_read && network_.one_in(6) ? OpKind::discard : OpKind::read);
   call.message = number_of(descriptor);
-  if (call.verb == Verb::read) {
+  if (call.kind == OpKind::read) {
     for (const TensorInfo& tensor : descriptor.tensors()) {
       call.memory.emplace_back(tensor.length);
     }
@@ -138,7 +138,7 @@ bool SimulatedEnd::answer(bool always_read) {
       buffers.push_back({piece.data, piece.length});
     }
     std::size_t bytes = 0;
-    return call.verb == Verb::read && session_.try_read(buffers, bytes);
+    return call.kind == OpKind::read && session_.try_read(buffers, bytes);
   });
   return true;
 }
@@ -149,9 +149,9 @@ void SimulatedEnd::expose() {
                                : 1 + network_.below(std::size_t{64} << network_.below(8));
   const TokenFields token{connecting_ ? 1U : 2U, exposures_.size() + 1, network_.random(), size};
   SimulatedExposure& exposure = exposures_.emplace_back(token, !network_.one_in(5));
-  Call& call = make(Verb::expose);
-  call.reach.token = token;
-  call.reach.writable = exposure.writable;
+  Call& call = make(OpKind::expose);
+  call.rma.token = token;
+  call.rma.writable = exposure.writable;
   call.pieces.push_back(exposure.piece());
   start(call);
 }
@@ -165,9 +165,9 @@ SimulatedExposure* SimulatedEnd::pick_exposure() {
 
 void SimulatedEnd::revoke() {
   if (SimulatedExposure* exposure = pick_exposure()) {
-    Call& call = make(Verb::revoke);
+    Call& call = make(OpKind::revoke);
     call.exposure = exposure;
-    call.reach.token = exposure->token;
+    call.rma.token = exposure->token;
     exposure->revoke_called = true;
     exposure->unannounced = exposure->unannounced || !session_.connected();
     ++pending_calls_;
@@ -175,18 +175,18 @@ void SimulatedEnd::revoke() {
   }
 }
 
-void SimulatedEnd::reach(Verb verb) {
+void SimulatedEnd::reach(OpKind kind) {
   SimulatedExposure* exposure = peer->pick_exposure();
   if (exposure == nullptr) {
     return;
   }
-  Call& call = make(verb);
+  Call& call = make(kind);
   call.exposure = exposure;
   call.late = exposure->refilled();
   call.message = next_message_;
-  call.reach.token = exposure->token;
-  call.reach.token.secret += network_.one_in(20) ? 1 : 0;
-  if (call.reach.token != exposure->token || (verb == Verb::put && !exposure->writable)) {
+  call.rma.token = exposure->token;
+  call.rma.token.secret += network_.one_in(20) ? 1 : 0;
+  if (call.rma.token != exposure->token || (kind == OpKind::put && !exposure->writable)) {
     call.expected = Code::invalid_argument;
   }
   const std::size_t size = exposure->token.size;
@@ -195,13 +195,13 @@ void SimulatedEnd::reach(Verb verb) {
     const std::size_t length = 1 + network_.below(1 + (size - 1) / count);
     const std::size_t offset = network_.below(size - length + 1);
     Memory& memory = call.memory.emplace_back(length, reused);
-    if (verb == Verb::get) {
+    if (kind == OpKind::get) {
       call.before.emplace_back(exposure->content() + offset, exposure->content() + offset + length);
     } else if (call.expected == Code::ok) {
       std::memcpy(memory.data(), exposure->to_put(offset), length);
     }
     call.pieces.push_back({memory.data(), length});
-    call.reach.offsets.push_back(offset);
+    call.rma.offsets.push_back(offset);
     call.bytes += length;
   }
   ++pending_calls_;
@@ -223,8 +223,8 @@ void SimulatedEnd::cancel_something() {
   calls_[calls_.size() - 1 - network_.below(std::min<std::size_t>(calls_.size(), 6))]
       ->source.request_stop();
   const bool had_ended = static_cast<bool>(session_.fault());
-  Sweep sweep({});
-  session_.sweep(sweep);
+  ExpiryScan scan({});
+  session_.expire(scan);
   broke_pipe = broke_pipe || (!had_ended && session_.fault() && !session_.fault().came_from_peer());
   asleep_ = false;
   run_callbacks();
@@ -232,7 +232,7 @@ void SimulatedEnd::cancel_something() {
 
 void SimulatedEnd::close() {
   if (!std::exchange(closing, true)) {
-    start(make(Verb::close));
+    start(make(OpKind::close));
   }
 }
 
@@ -269,24 +269,24 @@ void SimulatedEnd::run_callbacks() {
 
 void SimulatedEnd::on_ended(Call& call) {
   const Code code = call.status.code();
-  SCOPED_TRACE(std::string(name_of(call.verb)) + ": " + call.status.message());
+  SCOPED_TRACE(std::string(name_of(call.kind)) + ": " + call.status.message());
   ASSERT_EQ(++call.endings, 1);
   EXPECT_NE(code, Code::protocol_error);
-  ++outcomes[{call.verb, code}];
-  if (code == Code::invalid_argument && call.verb != Verb::revoke && call.exposure != nullptr &&
+  ++outcomes[{call.kind, code}];
+  if (code == Code::invalid_argument && call.kind != OpKind::revoke && call.exposure != nullptr &&
       call.exposure->unannounced) {
     call.expected = code;
   }
   if (code == Code::ok) {
     EXPECT_EQ(call.expected, Code::ok);
-    EXPECT_GT(call.order, std::exchange(last_success_[call.verb], call.order));
+    EXPECT_GT(call.order, std::exchange(last_success_[call.kind], call.order));
   } else if (code == Code::invalid_argument || code == Code::invalid_device) {
     EXPECT_EQ(code, call.expected);
   }
-  if (call.verb == Verb::write) {
+  if (call.kind == OpKind::write) {
     written[call.message] = code;
     --pending_calls_;
-  } else if (call.verb == Verb::revoke) {
+  } else if (call.kind == OpKind::revoke) {
     --pending_calls_;
     EXPECT_TRUE(code == Code::ok || call.stop.stop_requested());
     if (code == Code::ok) {
@@ -295,20 +295,20 @@ void SimulatedEnd::on_ended(Call& call) {
   } else if (call.exposure != nullptr) {
     --pending_calls_;
     on_reach_ended(call);
-  } else if (call.verb == Verb::close) {
+  } else if (call.kind == OpKind::close) {
     closed = code;
-  } else if (call.verb == Verb::read_descriptor) {
+  } else if (call.kind == OpKind::read_descriptor) {
     --asking_;
     saw_end = saw_end || (code != Code::ok && !call.stop.stop_requested());
   }
-  if (code == Code::ok && call.verb == Verb::read_descriptor) {
+  if (code == Code::ok && call.kind == OpKind::read_descriptor) {
     const std::uint32_t number = number_of(call.descriptor);
     EXPECT_TRUE(described.empty() || number > *described.rbegin());
     described.insert(number);
     peer->check_puts_before(number);
     in_hand_.push_back(std::move(call.descriptor));
     session_.note_shown();
-  } else if (code == Code::ok && call.verb == Verb::read) {
+  } else if (code == Code::ok && call.kind == OpKind::read) {
     read.insert(call.message);
     for (std::size_t index = 0; index < call.memory.size(); ++index) {
       EXPECT_TRUE(call.memory[index] == pattern(call.message, index, call.memory[index].size()));
@@ -329,9 +329,9 @@ void SimulatedEnd::on_reach_ended(const Call& call) const {
   }
   for (std::size_t index = 0; code == Code::ok && index < call.memory.size(); ++index) {
     const Memory& memory = call.memory[index];
-    const std::size_t offset = call.reach.offsets[index];
+    const std::size_t offset = call.rma.offsets[index];
     EXPECT_FALSE(call.late) << "it succeeded on what had been taken back";
-    EXPECT_TRUE(call.verb == Verb::put
+    EXPECT_TRUE(call.kind == OpKind::put
                     ? exposure.was_put(offset, memory.size())
                     : SimulatedExposure::lies_between(call.before[index].data(), memory.data(),
                                                       exposure.content() + offset, memory.size()));
@@ -341,7 +341,7 @@ void SimulatedEnd::on_reach_ended(const Call& call) const {
 /// A put that ends well is checked for its bytes at that moment.
 void SimulatedEnd::check_puts_before(std::uint32_t message) const {
   for (const auto& call : calls_) {
-    if (call->verb == Verb::put && call->message <= message) {
+    if (call->kind == OpKind::put && call->message <= message) {
       EXPECT_EQ(call->endings, 1) << "message " << message << " overtook a put";
     }
   }
@@ -363,7 +363,7 @@ void SimulatedEnd::check_exposures() const {
 
 void SimulatedEnd::check_all_ended() const {
   for (const auto& call : calls_) {
-    EXPECT_EQ(call->endings, 1) << name_of(call->verb) << " " << call->order;
+    EXPECT_EQ(call->endings, 1) << name_of(call->kind) << " " << call->order;
     for (const Memory& memory : call->memory) {
       EXPECT_TRUE(memory == Memory(memory.size(), reused));
     }

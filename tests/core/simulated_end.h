@@ -25,7 +25,7 @@ class SimulatedEnd final : private PlainHost {
   void expose();
   void revoke();
   /// A get or a put. The token comes by another way than the pipe, so it may be early or stale.
-  void reach(Verb verb);
+  void reach(OpKind kind);
   void cancel_something();
   void close();
   void abort();
@@ -53,13 +53,13 @@ class SimulatedEnd final : private PlainHost {
   /// It aborted, or cancelled something under way.
   bool broke_pipe = false;
   bool saw_end = false;
-  std::map<Verb, std::size_t> shortcuts;
-  std::map<std::pair<Verb, Code>, std::size_t> outcomes;
+  std::map<OpKind, std::size_t> shortcuts;
+  std::map<std::pair<OpKind, Code>, std::size_t> outcomes;
 
  private:
   struct Call;
 
-  Call& make(Verb verb);
+  Call& make(OpKind kind);
   void start(Call& call);
   /// Half of the time, first offers the call to a shortcut.
   template <typename Shortcut>
@@ -84,7 +84,7 @@ class SimulatedEnd final : private PlainHost {
   std::size_t asking_ = 0;
   std::size_t pending_calls_ = 0;
   std::uint32_t next_message_ = 0;
-  std::map<Verb, std::size_t> last_success_;
+  std::map<OpKind, std::size_t> last_success_;
 };
 
 }  // namespace tensorwire::detail::testing

@@ -8,9 +8,9 @@ namespace {
 
 Network* network = nullptr;
 
-class FastTransport final : public PathDriver {
+class FastTransport final : public PathInstance {
  public:
-  using PathDriver::PathDriver;
+  using PathInstance::PathInstance;
 
   void start() override { host().send(0, {}); }
   void on_control(std::uint64_t /*argument*/, Bytes /*body*/) override {
@@ -172,11 +172,11 @@ std::vector<PathChoice> simulated_paths() {
   using enum PathRole;
   static constexpr auto types = std::to_array<PathType>({
       {PathId::tcp, "tcp", transport, PathId::none, PathId::none, nullptr},
-      {PathId::shm, "fast", transport, PathId::none, PathId::none, make_driver<FastTransport>},
+      {PathId::shm, "fast", transport, PathId::none, PathId::none, make_path<FastTransport>},
       {PathId::inlined, "inline", channel, PathId::none, PathId::none, nullptr},
       {PathId::stream, "stream", channel, PathId::none, PathId::none, make_stream_channel},
-      {PathId::cma, "fetching", channel, PathId::none, PathId::none, make_driver<Fetching>},
-      {PathId::verbs_channel, "keyed", channel, PathId::none, PathId::none, make_driver<Keyed>},
+      {PathId::cma, "fetching", channel, PathId::none, PathId::none, make_path<Fetching>},
+      {PathId::verbs_channel, "keyed", channel, PathId::none, PathId::none, make_path<Keyed>},
   });
   std::vector<PathChoice> choices;
   for (const PathType& type : types) {

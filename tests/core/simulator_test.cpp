@@ -122,7 +122,7 @@ class Simulation {
     } else if (roll < 4) {
       end.revoke();
     } else {
-      end.reach(roll < 8 ? Verb::get : Verb::put);
+      end.reach(roll < 8 ? OpKind::get : OpKind::put);
     }
   }
 
@@ -158,10 +158,10 @@ class Simulation {
 struct Totals {
   std::size_t reads = 0;
   std::size_t fallbacks = 0;
-  std::map<Verb, std::size_t> shortcuts;
-  std::map<std::pair<Verb, Code>, std::size_t> outcomes;
+  std::map<OpKind, std::size_t> shortcuts;
+  std::map<std::pair<OpKind, Code>, std::size_t> outcomes;
 
-  std::size_t count(Verb verb, Code code) { return outcomes[{verb, code}]; }
+  std::size_t count(OpKind kind, Code code) { return outcomes[{kind, code}]; }
 };
 
 Totals simulate(Hazards hazards) {
@@ -174,8 +174,8 @@ Totals simulate(Hazards hazards) {
     for (const auto& end : simulation.ends) {
       totals.reads += end->read.size();
       totals.fallbacks += end->fallbacks;
-      for (const auto& [verb, count] : end->shortcuts) {
-        totals.shortcuts[verb] += count;
+      for (const auto& [kind, count] : end->shortcuts) {
+        totals.shortcuts[kind] += count;
       }
       for (const auto& [outcome, count] : end->outcomes) {
         totals.outcomes[outcome] += count;
@@ -188,15 +188,15 @@ Totals simulate(Hazards hazards) {
 TEST(Simulator, MessagesGetsAndPutsArriveWholeAndInOrderUnderAnyDelay) {
   Totals totals = simulate({});
   EXPECT_GT(totals.reads, 30 * seed_count());
-  for (const Verb verb : {Verb::write, Verb::read_descriptor, Verb::read}) {
-    EXPECT_GT(totals.shortcuts[verb], 0) << name_of(verb);
+  for (const OpKind kind : {OpKind::write, OpKind::read_descriptor, OpKind::read}) {
+    EXPECT_GT(totals.shortcuts[kind], 0) << name_of(kind);
   }
-  EXPECT_GT(totals.count(Verb::write, Code::discarded), 0);
-  EXPECT_GT(totals.count(Verb::write, Code::invalid_device), 0);
-  for (const Verb verb : {Verb::get, Verb::put}) {
+  EXPECT_GT(totals.count(OpKind::write, Code::discarded), 0);
+  EXPECT_GT(totals.count(OpKind::write, Code::invalid_device), 0);
+  for (const OpKind kind : {OpKind::get, OpKind::put}) {
     for (const Code code : {Code::ok, Code::revoked, Code::invalid_argument}) {
-      EXPECT_GT(totals.count(verb, code), seed_count() / 2)
-          << name_of(verb) << ": " << to_string(code);
+      EXPECT_GT(totals.count(kind, code), seed_count() / 2)
+          << name_of(kind) << ": " << to_string(code);
     }
   }
 }
@@ -204,20 +204,21 @@ TEST(Simulator, MessagesGetsAndPutsArriveWholeAndInOrderUnderAnyDelay) {
 TEST(Simulator, FailingTransportsAndChannelsLoseAndRepeatNothing) {
   Totals totals = simulate({.path_failures = true});
   EXPECT_GT(totals.fallbacks, seed_count());
-  EXPECT_EQ(totals.count(Verb::write, Code::peer_lost), 0);
+  EXPECT_EQ(totals.count(OpKind::write, Code::peer_lost), 0);
 }
 
 TEST(Simulator, CloseDeliversWhatWasWritten) {
-  EXPECT_GT(simulate({.closes = true, .path_failures = true}).count(Verb::write, Code::closed), 0);
+  EXPECT_GT(simulate({.closes = true, .path_failures = true}).count(OpKind::write, Code::closed),
+            0);
 }
 
 TEST(Simulator, EveryCallEndsOnceUnderCancelsAndAborts) {
   Totals totals =
       simulate({.cancels = true, .closes = true, .aborts = true, .path_failures = true});
-  for (const Verb verb : {Verb::write, Verb::get, Verb::put}) {
-    EXPECT_GT(totals.count(verb, Code::cancelled), 0) << name_of(verb);
+  for (const OpKind kind : {OpKind::write, OpKind::get, OpKind::put}) {
+    EXPECT_GT(totals.count(kind, Code::cancelled), 0) << name_of(kind);
   }
-  EXPECT_GT(totals.count(Verb::write, Code::peer_lost), 0);
+  EXPECT_GT(totals.count(OpKind::write, Code::peer_lost), 0);
 }
 
 }  // namespace

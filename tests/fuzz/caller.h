@@ -32,20 +32,20 @@ class Caller final : public ScriptedPeer {
     std::vector<std::unique_ptr<std::byte[]>> memory;
   };
 
-  Call& make_call(Verb verb) {
-    Call& call = calls_.emplace_back(verb);
+  Call& make_call(OpKind kind) {
+    Call& call = calls_.emplace_back(kind);
     call.order = calls_.size();
     call.stop = call.source.get_token();
     return call;
   }
-  Call& start(Verb verb) {
-    Call& call = make_call(verb);
+  Call& start(OpKind kind) {
+    Call& call = make_call(kind);
     session.start(call);
     return call;
   }
 
   void write(std::span<const std::size_t> lengths, std::optional<Device> target, bool shortcut) {
-    Call& call = make_call(Verb::write);
+    Call& call = make_call(OpKind::write);
     std::vector<Tensor> tensors;
     for (const std::size_t length : lengths) {
       std::byte* data = call.allocate(length);
@@ -63,7 +63,7 @@ class Caller final : public ScriptedPeer {
   }
 
   void read_descriptor(bool shortcut) {
-    Call& call = make_call(Verb::read_descriptor);
+    Call& call = make_call(OpKind::read_descriptor);
     if (shortcut && session.try_read_descriptor(call.descriptor) == Session::Attempt::done) {
       complete(call);
     } else {
@@ -81,7 +81,7 @@ class Caller final : public ScriptedPeer {
     if (total > max_read_bytes) {
       return discard();
     }
-    Call& call = make_call(Verb::read);
+    Call& call = make_call(OpKind::read);
     std::vector<Buffer> buffers;
     for (const TensorInfo& tensor : descriptor.tensors()) {
       buffers.push_back({call.allocate(tensor.length), tensor.length});
@@ -97,7 +97,7 @@ class Caller final : public ScriptedPeer {
 
   void discard() {
     drop_descriptor();
-    start(Verb::discard);
+    start(OpKind::discard);
   }
 
   /// Both ends' tokens are of this form, so that inputs can name them.
@@ -108,17 +108,17 @@ class Caller final : public ScriptedPeer {
   void expose(std::size_t size, bool writable) {
     Exposed& exposed = exposed_.emplace_back(
         Exposed{token_of(exposed_.size() + 1, size), writable, std::vector(size, exposed_byte)});
-    Call& call = make_call(Verb::expose);
-    call.reach.token = exposed.token;
-    call.reach.writable = writable;
+    Call& call = make_call(OpKind::expose);
+    call.rma.token = exposed.token;
+    call.rma.writable = writable;
     call.pieces.push_back({exposed.memory.data(), size});
     session.start(call);
   }
 
   /// With no exposure of that serial, it is a mistake.
   void revoke(std::uint64_t serial) {
-    Call& call = make_call(Verb::revoke);
-    call.reach.token =
+    Call& call = make_call(OpKind::revoke);
+    call.rma.token =
         serial - 1 < exposed_.size() ? exposed_[serial - 1].token : token_of(serial, 0);
     session.start(call);
   }
@@ -129,15 +129,15 @@ class Caller final : public ScriptedPeer {
   };
 
   /// A get or a put. The ranges are cut to fit the token, as a pipe passes on no others.
-  void reach(Verb verb, const TokenFields& token, std::span<const Range> ranges) {
-    Call& call = make_call(verb);
-    call.reach.token = token;
+  void reach(OpKind kind, const TokenFields& token, std::span<const Range> ranges) {
+    Call& call = make_call(kind);
+    call.rma.token = token;
     for (const Range& range : ranges) {
       const std::size_t offset = std::min<std::size_t>(range.offset, token.size);
       if (const auto length = std::min<std::size_t>(range.length, token.size - offset)) {
         call.pieces.push_back({call.allocate(length), length});
         std::memset(call.pieces.back().data, 7, length);
-        call.reach.offsets.push_back(offset);
+        call.rma.offsets.push_back(offset);
         call.bytes += length;
       }
     }
@@ -148,15 +148,15 @@ class Caller final : public ScriptedPeer {
   void cancel(std::size_t age) {
     if (age < calls_.size()) {
       calls_[calls_.size() - 1 - age].source.request_stop();
-      Sweep sweep({});
-      session.sweep(sweep);
+      ExpiryScan scan({});
+      session.expire(scan);
     }
   }
 
   /// What a pipe does between two steps of its session.
   void run_callbacks() {
     for (Request* request : std::exchange(completed, {})) {
-      if (request->verb == Verb::read_descriptor && request->status.ok()) {
+      if (request->kind == OpKind::read_descriptor && request->status.ok()) {
         check(request->descriptor);
         in_hand_.push_back(std::move(request->descriptor));
         session.note_shown();
@@ -213,12 +213,12 @@ class Caller final : public ScriptedPeer {
   void complete(Request& request) noexcept override {
     auto& call = static_cast<Call&>(request);
     insist(!std::exchange(call.ended, true), "a call ends once");
-    insist(!call.status.ok() || call.order > std::exchange(last_success_[call.verb], call.order),
+    insist(!call.status.ok() || call.order > std::exchange(last_success_[call.kind], call.order),
            "calls of one kind succeed in order");
     insist_escaped(call.status.message());
-    if (call.verb == Verb::revoke && call.status.ok()) {
-      insist(call.reach.token.serial - 1 < exposed_.size(), "only an exposure can be revoked");
-      take_back(exposed_[call.reach.token.serial - 1]);
+    if (call.kind == OpKind::revoke && call.status.ok()) {
+      insist(call.rma.token.serial - 1 < exposed_.size(), "only an exposure can be revoked");
+      take_back(exposed_[call.rma.token.serial - 1]);
     }
     call.memory.clear();
     completed.push_back(&call);
@@ -260,7 +260,7 @@ class Caller final : public ScriptedPeer {
   /// By serial, from 1.
   std::deque<Exposed> exposed_;
   std::size_t exposures_ended_ = 0;
-  std::map<Verb, std::size_t> last_success_;
+  std::map<OpKind, std::size_t> last_success_;
 };
 
 }  // namespace tensorwire::detail::testing

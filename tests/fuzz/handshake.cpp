@@ -49,14 +49,14 @@ void run_handshake(ByteReader input) {
   const unsigned options = input.get<std::uint8_t>();
   const std::size_t piece = 1 + input.get<std::uint8_t>();
   const std::unique_ptr<Caller> end = make_greeter(options);
-  const Request& waiter = end->start(Verb::wait_connected);
+  const Request& waiter = end->start(OpKind::wait_connected);
   end->write(std::array<std::size_t, 1>{3}, {}, false);
   end->read_descriptor(false);
   if ((options & peer_never_reads) != 0) {
     end->stop_reading();
   }
   if ((options & closes_early) != 0) {
-    end->start(Verb::close);
+    end->start(OpKind::close);
   }
   while (input.left() != 0 && !end->session.finished()) {
     end->feed(take_some(input, piece));

@@ -84,12 +84,12 @@ struct SessionRun {
     end.expose(length, flag());
   }
 
-  void reach(Verb verb) {
+  void reach(OpKind kind) {
     const std::uint64_t serial = byte() % 4;
     const TokenFields token = Caller::token_of(serial, take_size(input));
     std::vector<Caller::Range> ranges(byte() % 4);
     std::generate(ranges.begin(), ranges.end(), [&] { return Caller::Range{byte(), size()}; });
-    end.reach(verb, token, ranges);
+    end.reach(kind, token, ranges);
   }
 
   /// From now on, the peer takes only this much more of what is written.
@@ -130,10 +130,10 @@ constexpr auto steps = std::to_array<Step>({
     {'i', [](SessionRun& run) { run.end.discard(); }},
     {'e', [](SessionRun& run) { run.expose(); }},
     {'v', [](SessionRun& run) { run.end.revoke(run.byte() % 8); }},
-    {'g', [](SessionRun& run) { run.reach(Verb::get); }},
-    {'p', [](SessionRun& run) { run.reach(Verb::put); }},
+    {'g', [](SessionRun& run) { run.reach(OpKind::get); }},
+    {'p', [](SessionRun& run) { run.reach(OpKind::put); }},
     {'x', [](SessionRun& run) { run.end.cancel(run.byte() % 8); }},
-    {'c', [](SessionRun& run) { run.end.start(Verb::close); }},
+    {'c', [](SessionRun& run) { run.end.start(OpKind::close); }},
     {'a', [](SessionRun& run) { run.end.session.abort(Code::cancelled, "it was aborted"); }},
     // The loop.
     {',', [](SessionRun& run) { run.end.turn(); }},

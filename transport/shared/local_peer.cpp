@@ -38,38 +38,38 @@ ssize_t receive_packet(const Fd& socket, T& packet, Ancillary& ancillary) {
 }  // namespace
 
 /// What goes with a descriptor. A ring is one byte.
-struct Neighbour::Packet {
+struct LocalPeer::Packet {
   std::uint64_t path;
   std::uint64_t label;
 };
 
 /// The first packet each way. It names the pipe's own connection: without that, a peer could join
 /// the side sockets of two of its victims, and have one read the other's memory.
-struct Neighbour::Proof {
+struct LocalPeer::Proof {
   Token token;
   TcpEnd sender;
   TcpEnd receiver;
   std::uint32_t reserved;
 };
 
-struct alignas(64) Neighbour::Words {
+struct alignas(64) LocalPeer::Words {
   std::atomic<std::uint32_t> revoked;
   std::atomic<std::uint64_t> notices;
 };
 
-struct Neighbour::Page {
+struct LocalPeer::Page {
   /// The listening end's, then the dialling end's.
   std::array<Words, 2> words;
 };
 
-void Neighbour::start() {
+void LocalPeer::start() {
   expected_step_ = host().connecting() ? invited : dialled;
   if (!host().connecting()) {
     invite();
   }
 }
 
-void Neighbour::on_control(std::uint64_t argument, Bytes body) {
+void LocalPeer::on_control(std::uint64_t argument, Bytes body) {
   if (argument == no_step || argument != std::exchange(expected_step_, no_step)) {
     host().fault().breach("it took step {} of the same-host trial out of turn", argument);
   } else if (argument == invited) {
@@ -81,11 +81,11 @@ void Neighbour::on_control(std::uint64_t argument, Bytes body) {
   }
 }
 
-void Neighbour::give_up(std::string_view step, int number) {
+void LocalPeer::give_up(std::string_view step, int number) {
   host().refuse(fmt::format("cannot {}: {}", step, describe_errno(number)));
 }
 
-void Neighbour::invite() {
+void LocalPeer::invite() {
   const Result<Token> name = make_token();
   const Result<Token> token = make_token();
   if (!name || !token) {
@@ -111,7 +111,7 @@ void Neighbour::invite() {
   host().send(invited, bytes_of(Invitation{*name, token_}));
 }
 
-void Neighbour::dial(Bytes invitation) {
+void LocalPeer::dial(Bytes invitation) {
   ByteReader reader(invitation);
   const auto [name, token] = reader.get<Invitation>();
   if (!reader.ok()) {
@@ -154,7 +154,7 @@ void Neighbour::dial(Bytes invitation) {
 }
 
 /// The peer's packet was sent before its frame, so nothing here has to wait.
-void Neighbour::admit() {
+void LocalPeer::admit() {
   const Fd listening = std::move(listening_);
   Proof proof{};
   Ancillary ancillary;
@@ -180,7 +180,7 @@ void Neighbour::admit() {
   watch();
 }
 
-bool Neighbour::adopt_page(const Fd& fd) {
+bool LocalPeer::adopt_page(const Fd& fd) {
   if (!fd) {
     give_up("receive a descriptor", EMFILE);
     return false;
@@ -197,7 +197,7 @@ bool Neighbour::adopt_page(const Fd& fd) {
   return page_.data() != nullptr;
 }
 
-void Neighbour::finish() {
+void LocalPeer::finish() {
   Proof proof{};
   Ancillary ancillary;
   receive_packet(socket_, proof, ancillary);
@@ -206,12 +206,12 @@ void Neighbour::finish() {
   }
 }
 
-Neighbour::Proof Neighbour::own_proof() const {
+LocalPeer::Proof LocalPeer::own_proof() const {
   const Fd& first = host().io().socket().fd();
   return {token_, own_end(first), peer_end(first), 0};
 }
 
-bool Neighbour::believe(const Proof& proof, pid_t pid) {
+bool LocalPeer::believe(const Proof& proof, pid_t pid) {
   const SocketTransport& first = host().io().socket();
   const Proof own = own_proof();
   if (proof.token != token_) {
@@ -226,7 +226,7 @@ bool Neighbour::believe(const Proof& proof, pid_t pid) {
   return false;
 }
 
-void Neighbour::watch() {
+void LocalPeer::watch() {
   watcher_.emplace(host().io().loop().reactor(), socket_, [this](Events) {
     try {
       collect();
@@ -242,23 +242,23 @@ void Neighbour::watch() {
   host().accept();
 }
 
-void Neighbour::ring() const noexcept {
+void LocalPeer::ring() const noexcept {
   // If the socket is full, the peer has been woken already.
   send_packet(socket_, std::uint8_t{0});
 }
 
-int Neighbour::pass(PathId path, std::uint64_t label, const Fd& fd) const noexcept {
+int LocalPeer::pass(PathId path, std::uint64_t label, const Fd& fd) const noexcept {
   return send_packet(socket_, Packet{index_of(path), label}, fd.get());
 }
 
-void Neighbour::set_handler(PathId path, Handler handler) {
+void LocalPeer::set_handler(PathId path, Handler handler) {
   std::erase_if(handlers_, [&](const auto& entry) { return entry.first == path; });
   if (handler) {
     handlers_.emplace_back(path, std::move(handler));
   }
 }
 
-void Neighbour::collect() {
+void LocalPeer::collect() {
   for (int count = 0; count < max_packets_collected; ++count) {
     Packet packet{};
     Ancillary ancillary;
@@ -283,25 +283,25 @@ void Neighbour::collect() {
   }
 }
 
-Neighbour::Words& Neighbour::words(bool connecting) const noexcept {
+LocalPeer::Words& LocalPeer::words(bool connecting) const noexcept {
   return reinterpret_cast<Page*>(page_.data())->words[connecting ? 1 : 0];
 }
 
-void Neighbour::stop() noexcept {
+void LocalPeer::stop() noexcept {
   if (page_.data() != nullptr) {
     words(host().connecting()).revoked.exchange(1);
   }
 }
 
-void Neighbour::post_notice(std::uint64_t notice) const noexcept {
+void LocalPeer::post_notice(std::uint64_t notice) const noexcept {
   words(host().connecting()).notices.exchange(notice);
 }
 
-std::uint64_t Neighbour::peer_notices() const noexcept {
+std::uint64_t LocalPeer::peer_notices() const noexcept {
   return words(!host().connecting()).notices.fetch_or(0);
 }
 
-bool Neighbour::revoked() const noexcept {
+bool LocalPeer::revoked() const noexcept {
   // Not a plain load, which the copy's own loads could pass.
   return words(!host().connecting()).revoked.fetch_or(0) != 0;
 }

@@ -18,12 +18,12 @@ namespace tensorwire::detail {
 /// Over TCP, the listening end offers an abstract socket with a random name, and the dialling end
 /// proves itself there with a token. That works only within one network namespace. Over a Unix
 /// address, the pipe's own socket carries one end of a socket pair, which works across them.
-class Neighbour final : public PathDriver {
+class LocalPeer final : public PathInstance {
  public:
-  using PathDriver::PathDriver;
+  using PathInstance::PathInstance;
 
-  static Neighbour& of(const PathHost& dependent) noexcept {
-    return static_cast<Neighbour&>(dependent.needed());
+  static LocalPeer& of(const PathHost& dependent) noexcept {
+    return static_cast<LocalPeer&>(dependent.needed());
   }
 
   void start() override;

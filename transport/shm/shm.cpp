@@ -42,19 +42,19 @@ constexpr Duration rest_time = std::chrono::milliseconds(500);
 
 constexpr std::size_t most_page_bytes = std::size_t{64} << 10;
 
-class Shm final : public PathDriver, private Transport {
+class Shm final : public PathInstance, private Transport {
  public:
-  explicit Shm(PathHost& host) : PathDriver(host), neighbour_(Neighbour::of(host)) {
+  explicit Shm(PathHost& host) : PathInstance(host), local_peer_(LocalPeer::of(host)) {
     set_arrives_unaided();
   }
-  ~Shm() override { neighbour_.set_handler(PathId::shm, nullptr); }
+  ~Shm() override { local_peer_.set_handler(PathId::shm, nullptr); }
 
   void start() override {
     if (host().connecting()) {
       // The other end can take a descriptor only once it has started too.
       return;
     }
-    neighbour_.set_handler(PathId::shm, [this](std::uint64_t, Fd fd) { passed_ = std::move(fd); });
+    local_peer_.set_handler(PathId::shm, [this](std::uint64_t, Fd fd) { passed_ = std::move(fd); });
     host().send(0, {});
   }
 
@@ -68,7 +68,7 @@ class Shm final : public PathDriver, private Transport {
     }
   }
 
-  using PathDriver::arm;
+  using PathInstance::arm;
   Transport* as_transport() noexcept override { return this; }
 
  private:
@@ -81,7 +81,7 @@ class Shm final : public PathDriver, private Transport {
     }
     attach(std::move(memory->mapping));
     preface().proof = *proof;
-    if (const int number = neighbour_.pass(PathId::shm, 0, memory->fd)) {
+    if (const int number = local_peer_.pass(PathId::shm, 0, memory->fd)) {
       return host().refuse("cannot pass a descriptor: " + describe_errno(number));
     }
     host().send(0, bytes_of(*proof));
@@ -89,8 +89,8 @@ class Shm final : public PathDriver, private Transport {
   }
 
   void join(const Token& proof) {
-    neighbour_.collect();
-    neighbour_.set_handler(PathId::shm, nullptr);
+    local_peer_.collect();
+    local_peer_.set_handler(PathId::shm, nullptr);
     const Fd fd = std::move(passed_);
     if (!fd) {
       return host().refuse("cannot receive a descriptor: " + describe_errno(EMFILE));
@@ -182,20 +182,20 @@ class Shm final : public PathDriver, private Transport {
   void flush() override {
     writer_.publish();
     if (writer_.take_reader_to_wake()) {
-      neighbour_.ring();
+      local_peer_.ring();
     }
   }
 
   void refill() override {
     if (reader_.release()) {
-      neighbour_.ring();
+      local_peer_.ring();
     }
     if (const Bytes packet = reader_.next(); !packet.empty()) {
       set_buffered(packet.data(), packet.size());
     } else if (reader_.corrupt()) [[unlikely]] {
       fail(Status(Code::protocol_error, "a packet overruns its ring"));
     } else if (reader_.release()) {
-      neighbour_.ring();  // It has turned back.
+      local_peer_.ring();  // It has turned back.
     }
   }
 
@@ -245,7 +245,7 @@ class Shm final : public PathDriver, private Transport {
     return true;
   }
 
-  Neighbour& neighbour_;
+  LocalPeer& local_peer_;
   bool tried_ = false;
   Fd passed_;
   Mapping mapping_;
@@ -261,6 +261,6 @@ class Shm final : public PathDriver, private Transport {
 
 }  // namespace
 
-std::unique_ptr<PathDriver> make_shm_transport(PathHost& host) { return make_driver<Shm>(host); }
+std::unique_ptr<PathInstance> make_shm_transport(PathHost& host) { return make_path<Shm>(host); }
 
 }  // namespace tensorwire::detail

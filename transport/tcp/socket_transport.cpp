@@ -12,7 +12,7 @@
 #include "core/path/pipe_io.h"
 #include "platform/error.h"
 #include "platform/socket.h"
-#include "transport/tcp/outlet.h"
+#include "transport/tcp/send_buffer.h"
 
 namespace tensorwire::detail {
 namespace {
@@ -44,24 +44,24 @@ class StreamSocket final : public SocketTransport {
     watcher_.watch({.read = true});
   }
 
-  ~StreamSocket() override { io_.pulse().remove(outlet_); }
+  ~StreamSocket() override { io_.heartbeat().remove(send_buffer_); }
 
   Status start_beating(Duration interval, bool gives_receipts) override {
-    return io_.pulse().add(outlet_, fd_, interval, gives_receipts);
+    return io_.heartbeat().add(send_buffer_, fd_, interval, gives_receipts);
   }
-  void send_receipt() override { outlet_.send_receipt(); }
+  void send_receipt() override { send_buffer_.send_receipt(); }
   bool end_output(bool show) override {
     flush();
     if (has_unsent()) {
       return false;
     }
     // One that came as the peer hung up would turn its clean end into a reset.
-    outlet_.stop_beats();
+    send_buffer_.stop_beats();
     end_shown_ = show && ::shutdown(fd_.get(), SHUT_WR) == 0;
     return true;
   }
   void hold_beats(bool held) override {
-    held ? outlet_.hold_beats() : outlet_.release_beats(out_.empty());
+    held ? send_buffer_.hold_beats() : send_buffer_.release_beats(out_.empty());
   }
   [[nodiscard]] std::uint64_t bytes_received() const noexcept override { return bytes_received_; }
 
@@ -153,7 +153,9 @@ class StreamSocket final : public SocketTransport {
     }
   }
 
-  [[nodiscard]] bool has_unsent() const noexcept { return !out_.empty() || outlet_.needs_flush(); }
+  [[nodiscard]] bool has_unsent() const noexcept {
+    return !out_.empty() || send_buffer_.needs_flush();
+  }
 
   bool retry() {
     const std::size_t before = out_.size();
@@ -167,7 +169,7 @@ class StreamSocket final : public SocketTransport {
     if (!may_write_ || write_failed_) {
       return 0;
     }
-    const ssize_t sent = outlet_.send(out_.view(), parts, to_send_.get());
+    const ssize_t sent = send_buffer_.send(out_.view(), parts, to_send_.get());
     if (sent < 0) {
       // What the peer sent before it left is still to be read, so reading decides the end.
       may_write_ = errno == EINTR;
@@ -219,7 +221,7 @@ class StreamSocket final : public SocketTransport {
       return static_cast<std::size_t>(count);
     }
     if (count == 0) {
-      const int number = outlet_.error_taken();
+      const int number = send_buffer_.error_taken();
       number == 0 ? end_cleanly() : fail(os_error(Code::peer_lost, "the peer was lost", number));
     } else if (errno != EINTR && (errno != EAGAIN || broken_)) {
       fail(os_error(Code::peer_lost, "the peer was lost", errno == EAGAIN ? ECONNRESET : errno));
@@ -249,7 +251,7 @@ class StreamSocket final : public SocketTransport {
   Fd to_send_;
   Ancillary received_;
   std::uint64_t bytes_received_ = 0;
-  Outlet outlet_{fd_};
+  SendBuffer send_buffer_{fd_};
 };
 
 }  // namespace

@@ -1,6 +1,6 @@
-// Stands in for RDMA in a build without its headers. With an obstacle, no driver is ever made.
+// Stands in for RDMA in a build without its headers. With an obstacle, no instance is ever made.
 
-#include "transport/verbs/verbs.h"
+#include "transport/shared/rails/rdma_paths.h"
 
 namespace tensorwire::detail {
 
@@ -10,9 +10,9 @@ Status find_rdma_obstacle(const ContextOptions& /*options*/) {
 }
 
 std::vector<RdmaPort> list_rdma_ports(const RdmaOptions& /*options*/) { return {}; }
-std::unique_ptr<PathDriver> make_rails(PathHost& /*host*/) { return nullptr; }
-std::unique_ptr<PathDriver> make_verbs_transport(PathHost& /*host*/) { return nullptr; }
-std::unique_ptr<PathDriver> make_verbs_channel(PathHost& /*host*/) { return nullptr; }
-std::unique_ptr<PathDriver> make_gpudirect_channel(PathHost& /*host*/) { return nullptr; }
+std::unique_ptr<PathInstance> make_rails(PathHost& /*host*/) { return nullptr; }
+std::unique_ptr<PathInstance> make_verbs_transport(PathHost& /*host*/) { return nullptr; }
+std::unique_ptr<PathInstance> make_verbs_channel(PathHost& /*host*/) { return nullptr; }
+std::unique_ptr<PathInstance> make_gpudirect_channel(PathHost& /*host*/) { return nullptr; }
 
 }  // namespace tensorwire::detail

@@ -2,7 +2,7 @@
 // dialling end proposes a rail and gives its ring; the other answers with its own, or with nothing.
 
 #include "transport/shared/rails/rails.h"
-#include "transport/verbs/verbs.h"
+#include "transport/shared/rails/rdma_paths.h"
 #include "transport/verbs/write_ring.h"
 
 namespace tensorwire::detail {
@@ -14,9 +14,9 @@ struct RingEnd {
   std::uint32_t rail;
 };
 
-class VerbsTransport final : public PathDriver, private RailUser {
+class VerbsTransport final : public PathInstance, private RailUser {
  public:
-  explicit VerbsTransport(PathHost& host) : PathDriver(host), rails_(Rails::of(host)) {
+  explicit VerbsTransport(PathHost& host) : PathInstance(host), rails_(Rails::of(host)) {
     rails_.add(*this);
   }
   ~VerbsTransport() override { rails_.remove(*this); }
@@ -135,8 +135,8 @@ class VerbsTransport final : public PathDriver, private RailUser {
 
 }  // namespace
 
-std::unique_ptr<PathDriver> make_verbs_transport(PathHost& host) {
-  return make_driver<VerbsTransport>(host);
+std::unique_ptr<PathInstance> make_verbs_transport(PathHost& host) {
+  return make_path<VerbsTransport>(host);
 }
 
 }  // namespace tensorwire::detail

@@ -28,7 +28,7 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
  public:
   explicit CudaIpc(PathHost& host)
       : GpuChannel(host),
-        neighbour_(Neighbour::of(host)),
+        local_peer_(LocalPeer::of(host)),
         exports_(std::make_shared<Exports>(host)),
         imports_(host, parting_),
         sender_(host, *this, gpu::Direction::between_devices, arena_slot_bytes),
@@ -43,7 +43,7 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
 
   // A trial would start the driver in processes that never use a GPU. The first import serves.
   void start() override {
-    if (neighbour_.peer_pid() == ::getpid()) {
+    if (local_peer_.peer_pid() == ::getpid()) {
       host().refuse("the peer is in this process, which cannot open its own handles");
     } else {
       host().accept();
@@ -72,7 +72,7 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
       begin(*target);
     }
     const bool receiving = copier_.collect([this] {
-      if (neighbour_.revoked()) {
+      if (local_peer_.revoked()) {
         host().fault().raise(Code::peer_lost, "the peer took its tensor back in mid-read");
       }
       return host().fault().status();
@@ -152,7 +152,7 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
 
   bool prepare_parting() {
     if (!parting_->socket) {
-      parting_->socket = copy_socket(neighbour_.socket());
+      parting_->socket = copy_socket(local_peer_.socket());
     }
     return static_cast<bool>(parting_->socket);
   }
@@ -187,7 +187,7 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
         prepare_parting() ? imports_.open(place, part.device.index)
                           : Status(Code::unreachable, describe_errno(EMFILE));
     if (!import) {
-      if (neighbour_.revoked()) {
+      if (local_peer_.revoked()) {
         host().fault().raise(Code::peer_lost, "the peer took its tensor back in mid-read");
       } else if (!imports_.has_opened_any()) {
         host().refuse(import.status().message());
@@ -203,7 +203,7 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
     host().want_work();
   }
 
-  Neighbour& neighbour_;
+  LocalPeer& local_peer_;
   const std::shared_ptr<Parting> parting_ = std::make_shared<Parting>();
   std::shared_ptr<Exports> exports_;
   Imports imports_;
@@ -215,8 +215,8 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
 
 }  // namespace
 
-std::unique_ptr<PathDriver> make_cuda_ipc_channel(PathHost& host) {
-  return make_driver<CudaIpc>(host);
+std::unique_ptr<PathInstance> make_cuda_ipc_channel(PathHost& host) {
+  return make_path<CudaIpc>(host);
 }
 
 }  // namespace tensorwire::detail

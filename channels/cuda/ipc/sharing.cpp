@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "platform/janitor.h"
+#include "platform/background_worker.h"
 
 namespace tensorwire::detail {
 namespace {
@@ -23,7 +23,7 @@ Parting::~Parting() {
     return;
   }
   // With no socket to tell of it, the peer never lets go, and the memory is kept for good.
-  janitor::keep_until_hang_up(std::move(socket), std::move(exports));
+  background::keep_until_hang_up(std::move(socket), std::move(exports));
 }
 
 std::optional<DevicePlace> Exports::offer(const RegionMemory& region, const std::byte* data) {
@@ -88,7 +88,7 @@ Result<const Exports::Arena*> Exports::arena(int device, std::size_t size) {
 }
 
 Imports::Import::~Import() {
-  janitor::run(
+  background::run(
       [on = device, data = memory.data, held = std::pair(std::move(parting), std::move(notice))] {
         gpu::close_import(on, data);
       });
@@ -136,7 +136,7 @@ void Imports::report() {
     return closed;
   });
   if (!closing_.empty()) {
-    reminder_.set();
+    poll_timer_.set();
   }
 }
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <optional>
 
-#include "channels/cuda/reminder.h"
+#include "channels/cuda/poll_timer.h"
 #include "platform/gpu.h"
 
 // Device memory that two processes share. An allocation must not be freed while it is imported, so
@@ -96,7 +96,7 @@ class Imports {
   };
 
   Imports(PathHost& host, std::shared_ptr<Parting> parting) noexcept
-      : host_(host), reminder_(host), parting_(std::move(parting)) {}
+      : host_(host), poll_timer_(host), parting_(std::move(parting)) {}
 
   /// In the context of `device`.
   Result<std::shared_ptr<Import>> open(const DevicePlace& place, int device);
@@ -107,7 +107,7 @@ class Imports {
 
  private:
   PathHost& host_;
-  Reminder reminder_;
+  PollTimer poll_timer_;
   std::shared_ptr<Parting> parting_;
   /// By label and device.
   std::map<std::pair<std::uint64_t, int>, std::shared_ptr<Import>> open_;

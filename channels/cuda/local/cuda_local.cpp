@@ -103,8 +103,8 @@ class CudaLocal final : public GpuChannel {
 
 }  // namespace
 
-std::unique_ptr<PathDriver> make_cuda_local_channel(PathHost& host) {
-  return make_driver<CudaLocal>(host);
+std::unique_ptr<PathInstance> make_cuda_local_channel(PathHost& host) {
+  return make_path<CudaLocal>(host);
 }
 
 }  // namespace tensorwire::detail

@@ -120,8 +120,8 @@ class Staged final : public GpuChannel, private SlotSender::Medium, private Slot
 
 }  // namespace
 
-std::unique_ptr<PathDriver> make_cuda_staged_channel(PathHost& host) {
-  return make_driver<Staged>(host);
+std::unique_ptr<PathInstance> make_cuda_staged_channel(PathHost& host) {
+  return make_path<Staged>(host);
 }
 
 }  // namespace tensorwire::detail

@@ -42,8 +42,8 @@ bool may_run_python(rpc::MessageType type) {
          type == rpc::FORWARD_AUTOGRAD_REQ || type == rpc::RUN_WITH_PROFILING_REQ;
 }
 
-Callee::Handler make_handler(std::shared_ptr<Ballot> ballot) {
-  return [ballot = std::move(ballot), pytorch = std::make_shared<rpc::RequestCallbackImpl>()](
+Callee::Handler make_handler(std::shared_ptr<ShutdownBarrier> barrier) {
+  return [barrier = std::move(barrier), pytorch = std::make_shared<rpc::RequestCallbackImpl>()](
              rpc::Message& request, std::vector<c10::Stream> streams, Callee::Answer answer) {
     if (!control::includes(request.type())) {
       if (may_run_python(request.type())) {
@@ -52,12 +52,12 @@ Callee::Handler make_handler(std::shared_ptr<Ballot> ballot) {
       answer((*pytorch)(request, std::move(streams)));
       return;
     }
-    TORCH_CHECK(request.type() <= control::vigil, "unknown request type ", +request.type());
+    TORCH_CHECK(request.type() <= control::liveness, "unknown request type ", +request.type());
     const auto reply = c10::make_intrusive<rpc::JitFuture>(at::AnyClassType::get());
     // First, since the chair closes its links as soon as it has ended the votes' futures.
     answer(reply);
     if (request.type() == control::vote) {
-      ballot->take_vote(control::flag_of(request), reply);
+      barrier->take_vote(control::flag_of(request), reply);
     } else if (request.type() == control::greeting) {
       reply->markCompleted(control::message(control::answer));
     }
@@ -92,8 +92,8 @@ Agent::Agent(const Port& port, Group group, std::size_t threads, float timeout)
       group_(std::make_shared<const Group>(std::move(group))),
       workers_(std::make_shared<Workers>(context_, threads)),
       caller_(std::make_shared<Caller>(context_, group_, workers_)),
-      ballot_(std::make_shared<Ballot>(group_, caller_)),
-      callee_(std::make_shared<Callee>(port.listener, group_, workers_, make_handler(ballot_))),
+      barrier_(std::make_shared<ShutdownBarrier>(group_, caller_)),
+      callee_(std::make_shared<Callee>(port.listener, group_, workers_, make_handler(barrier_))),
       forks_at_start_(forks()) {
   for (const Member& one : group_->members) {
     ranks_.emplace(one.info.name_, one.info.id_);
@@ -212,7 +212,7 @@ void Agent::startImpl() {
 void Agent::join(bool /*shutdown*/, float timeout) {
   check_not_inherited();
   const std::chrono::milliseconds limit = to_timeout(timeout);
-  ballot_->hold(limit == 0ms ? never : Clock::now() + limit);
+  barrier_->hold(limit == 0ms ? never : Clock::now() + limit);
 }
 
 void Agent::shutdownImpl() {

@@ -6,9 +6,9 @@
 #include <unordered_map>
 #include <vector>
 
-#include "ballot.h"
 #include "callee.h"
 #include "caller.h"
+#include "shutdown_barrier.h"
 
 namespace tensorwire_torch {
 
@@ -58,7 +58,7 @@ class Agent final : public rpc::RpcAgent {
   const std::shared_ptr<const Group> group_;
   const std::shared_ptr<Workers> workers_;
   const std::shared_ptr<Caller> caller_;
-  const std::shared_ptr<Ballot> ballot_;
+  const std::shared_ptr<ShutdownBarrier> barrier_;
   const std::shared_ptr<Callee> callee_;
   std::unordered_map<std::string, std::size_t> ranks_;
 

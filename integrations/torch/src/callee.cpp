@@ -47,14 +47,14 @@ bool Callee::expects(const Header& header) const {
          header.caller < group_->members.size();
 }
 
-void Callee::received(Link& link, std::shared_ptr<Parcel> parcel) {
+void Callee::received(Link& link, std::shared_ptr<PackedMessage> packed) {
   const std::size_t count =
-      control::includes(static_cast<rpc::MessageType>(parcel->header.type)) ? 0 : 1;
+      control::includes(static_cast<rpc::MessageType>(packed->header.type)) ? 0 : 1;
   active_ += count;
   workers_->post(Workers::request, [self = shared_from_this(), link = link.shared_from_this(),
-                                    parcel = std::move(parcel), count] {
+                                    packed = std::move(packed), count] {
     if (!self->closed_) {
-      self->serve(link, *parcel, count);
+      self->serve(link, *packed, count);
     }
   });
 }
@@ -64,30 +64,30 @@ void Callee::ended(Link& link, const tensorwire::Status& /*reason*/) {
   std::erase_if(links_, [&](const std::shared_ptr<Link>& one) { return one.get() == &link; });
 }
 
-void Callee::serve(const std::shared_ptr<Link>& link, Parcel& parcel, std::size_t count) {
+void Callee::serve(const std::shared_ptr<Link>& link, PackedMessage& packed, std::size_t count) {
   bool answered = false;
   const auto answer = [&](const FuturePtr& outcome) {
     answered = true;
     deferred_ += count;
     // A future's callback runs on streams that wait for its value.
     outcome->addCallback(
-        [self = shared_from_this(), link, header = parcel.header, count](rpc::JitFuture& ended) {
+        [self = shared_from_this(), link, header = packed.header, count](rpc::JitFuture& ended) {
           self->deferred_ -= count;
           self->active_ -= count;
           self->reply(link, header, ended);
         });
   };
   try {
-    const MessagePtr request = unpack(parcel);
+    const MessagePtr request = unpack(packed);
     if (!control::includes(request->type())) {
       workers_->check_may_block();
     }
-    handler_(*request, std::move(parcel.streams), answer);
+    handler_(*request, std::move(packed.streams), answer);
   } catch (const std::exception& error) {
     active_ -= answered ? 0 : count;
-    write_error(*link, parcel.header,
+    write_error(*link, packed.header,
                 group_->self().info.name_ + " could not take a request: " + what(error),
-                group_->members[parcel.header.caller]);
+                group_->members[packed.header.caller]);
   }
 }
 

@@ -40,11 +40,11 @@ class Callee final : public Link::Owner, public std::enable_shared_from_this<Cal
 
  private:
   [[nodiscard]] bool expects(const Header& header) const override;
-  void received(Link& link, std::shared_ptr<Parcel> parcel) override;
+  void received(Link& link, std::shared_ptr<PackedMessage> packed) override;
   void ended(Link& link, const tensorwire::Status& reason) override;
 
   void accept_next();
-  void serve(const std::shared_ptr<Link>& link, Parcel& parcel, std::size_t count);
+  void serve(const std::shared_ptr<Link>& link, PackedMessage& packed, std::size_t count);
   void reply(const std::shared_ptr<Link>& link, const Header& header, rpc::JitFuture& outcome);
 
   const tensorwire::Listener listener_;

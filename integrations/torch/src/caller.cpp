@@ -44,7 +44,7 @@ FuturePtr Caller::call(const Member& callee, MessagePtr request, std::chrono::mi
   const bool retried = is_retried(request->type());
   const Header header{
       .token = callee.token, .id = id, .caller = static_cast<std::uint32_t>(group_->rank)};
-  std::shared_ptr<Parcel> parcel = pack(header, std::move(request), map, callee);
+  std::shared_ptr<PackedMessage> packed = pack(header, std::move(request), map, callee);
   auto future = c10::make_intrusive<rpc::JitFuture>(at::AnyClassType::get(), group_->devices);
   const Clock::time_point deadline = timeout.count() != 0 ? Clock::now() + timeout : never;
 
@@ -72,7 +72,7 @@ FuturePtr Caller::call(const Member& callee, MessagePtr request, std::chrono::mi
   lock.unlock();
 
   if (link != nullptr) {
-    link->write(std::move(parcel), [self = shared_from_this(), id](const std::string& reason) {
+    link->write(std::move(packed), [self = shared_from_this(), id](const std::string& reason) {
       const std::lock_guard held(self->mutex_);
       self->fail(id, reason);
     });
@@ -137,13 +137,13 @@ std::optional<std::uint64_t> Caller::await_rest(Clock::time_point deadline) {
 
 bool Caller::expects(const Header& header) const { return (header.type & rpc::RESPONSE_TYPE) != 0; }
 
-void Caller::received(Link& /*link*/, std::shared_ptr<Parcel> parcel) {
+void Caller::received(Link& /*link*/, std::shared_ptr<PackedMessage> packed) {
   const std::lock_guard lock(mutex_);
-  if (!parcel->fault.empty()) {
-    fail(parcel->header.id, parcel->fault);
-  } else if (std::optional<Call> call = withdraw(parcel->header.id)) {
+  if (!packed->fault.empty()) {
+    fail(packed->header.id, packed->fault);
+  } else if (std::optional<Call> call = withdraw(packed->header.id)) {
     post_end(Workers::reply, std::move(*call),
-             [this, parcel](const Call& ending) { complete(ending, *parcel); });
+             [this, packed](const Call& ending) { complete(ending, *packed); });
   }
 }
 
@@ -173,7 +173,7 @@ std::string Caller::describe_failure(std::size_t callee, const std::string& reas
   return c10::str("RPC to ", group_->members[callee].info.name_, " failed: ", reason);
 }
 
-void Caller::complete(const Call& call, Parcel& reply) const {
+void Caller::complete(const Call& call, PackedMessage& reply) const {
   if (reply.header.type == rpc::MessageType::EXCEPTION) {
     call.future->setError(as_error({reply.payload.begin(), reply.payload.end()}));
     return;

@@ -58,11 +58,11 @@ class Caller final : public Link::Owner, public std::enable_shared_from_this<Cal
   };
 
   [[nodiscard]] bool expects(const Header& header) const override;
-  void received(Link& link, std::shared_ptr<Parcel> parcel) override;
+  void received(Link& link, std::shared_ptr<PackedMessage> packed) override;
   void ended(Link& link, const tensorwire::Status& reason) override;
 
   std::string describe_failure(std::size_t callee, const std::string& reason) const;
-  void complete(const Call& call, Parcel& reply) const;
+  void complete(const Call& call, PackedMessage& reply) const;
 
   // These need the lock.
   std::optional<Call> withdraw(std::int64_t id);

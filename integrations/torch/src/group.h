@@ -40,7 +40,7 @@ namespace control {
 inline constexpr auto greeting = static_cast<rpc::MessageType>(0xf0 | rpc::REQUEST_TYPE);
 inline constexpr auto vote = static_cast<rpc::MessageType>(0xf1 | rpc::REQUEST_TYPE);
 /// Is never answered, so it ends only by failing when its receiver goes.
-inline constexpr auto vigil = static_cast<rpc::MessageType>(0xf2 | rpc::REQUEST_TYPE);
+inline constexpr auto liveness = static_cast<rpc::MessageType>(0xf2 | rpc::REQUEST_TYPE);
 inline constexpr auto answer = static_cast<rpc::MessageType>(0xf3 | rpc::RESPONSE_TYPE);
 
 inline bool includes(rpc::MessageType type) { return (type & 0xf0) == 0xf0; }

@@ -6,18 +6,18 @@
 
 namespace tensorwire_torch {
 
-void Link::write(std::shared_ptr<Parcel> parcel,
+void Link::write(std::shared_ptr<PackedMessage> packed,
                  std::function<void(const std::string&)> on_failure) {
-  const tensorwire::Message message{.metadata = {&parcel->header, sizeof(Header)},
-                                    .tensors = parcel->tensors};
-  pipe_.write(message, [workers = workers_, parcel = std::move(parcel),
+  const tensorwire::Message message{.metadata = {&packed->header, sizeof(Header)},
+                                    .tensors = packed->tensors};
+  pipe_.write(message, [workers = workers_, packed = std::move(packed),
                         on_failure = std::move(on_failure)](tensorwire::Status status) mutable {
     if (!status && status.code() != tensorwire::Code::discarded && on_failure) {
       on_failure(status.message());
     }
     // Freeing a storage may take the GIL, or be slow.
-    if (!parcel->parts.storages.empty()) {
-      workers->post(Workers::chore, [parcel = std::move(parcel)] {});
+    if (!packed->parts.storages.empty()) {
+      workers->post(Workers::chore, [packed = std::move(packed)] {});
     }
   });
 }
@@ -42,24 +42,24 @@ void Link::take(const tensorwire::Descriptor& descriptor) {
     end({tensorwire::Code::protocol_error, reason});
     return;
   }
-  auto parcel = std::make_shared<Parcel>();
-  parcel->header = *header;
+  auto packed = std::make_shared<PackedMessage>();
+  packed->header = *header;
   std::vector<tensorwire::Buffer> buffers;
   try {
-    buffers = make_room(*parcel, descriptor, group_->devices);
+    buffers = make_room(*packed, descriptor, group_->devices);
   } catch (const std::exception& error) {
-    parcel->fault = "no room could be made for the message: " + what(error);
+    packed->fault = "no room could be made for the message: " + what(error);
   }
 
-  const bool has_room = parcel->fault.empty();
-  auto deliver = [self = shared_from_this(), parcel](tensorwire::Status status) mutable {
-    if (!status && parcel->fault.empty()) {
-      parcel->fault = status.message();
+  const bool has_room = packed->fault.empty();
+  auto deliver = [self = shared_from_this(), packed](tensorwire::Status status) mutable {
+    if (!status && packed->fault.empty()) {
+      packed->fault = status.message();
       // A read that was refused has not answered its descriptor. After any other, this does
       // nothing.
       static_cast<void>(self->pipe_.discard());
     }
-    self->owner_->received(*self, std::move(parcel));
+    self->owner_->received(*self, std::move(packed));
     --self->reads_;
     self->report_end_if_due();
   };

@@ -6,13 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "parcel.h"
+#include "packed_message.h"
 #include "tensorwire/pipe.h"
 #include "workers.h"
 
 namespace tensorwire_torch {
 
-/// A pipe that carries parcels: requests from the end that connected, and replies to it.
+/// A pipe that carries messages: requests from the end that connected, and replies to it.
 ///
 /// It reads each at once, however busy its owner is. PyTorch gives a program no sign that a tensor
 /// has left, so one that was kept waiting might be changed or freed after its call had timed out.
@@ -22,10 +22,10 @@ class Link : public std::enable_shared_from_this<Link> {
   class Owner {
    public:
     virtual ~Owner() = default;
-    /// Whether a parcel with this header belongs on the link. If not, the link ends.
+    /// Whether a message with this header belongs on the link. If not, the link ends.
     [[nodiscard]] virtual bool expects(const Header& header) const = 0;
-    virtual void received(Link& link, std::shared_ptr<Parcel> parcel) = 0;
-    /// Comes once, after the last parcel.
+    virtual void received(Link& link, std::shared_ptr<PackedMessage> packed) = 0;
+    /// Comes once, after the last message.
     virtual void ended(Link& link, const tensorwire::Status& reason) = 0;
   };
 
@@ -37,8 +37,10 @@ class Link : public std::enable_shared_from_this<Link> {
         workers_(std::move(workers)) {}
 
   void start() { read_next(); }
-  /// `on_failure` runs as a callback, unless the parcel left or the receiver knows that it did not.
-  void write(std::shared_ptr<Parcel> parcel, std::function<void(const std::string&)> on_failure);
+  /// `on_failure` runs as a callback, unless the message left or the receiver knows that it did
+  /// not.
+  void write(std::shared_ptr<PackedMessage> packed,
+             std::function<void(const std::string&)> on_failure);
 
   [[nodiscard]] const tensorwire::Pipe& pipe() const noexcept { return pipe_; }
 

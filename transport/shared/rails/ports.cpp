@@ -10,7 +10,7 @@
 #include <span>
 
 #include "platform/text.h"
-#include "transport/verbs/verbs.h"
+#include "transport/shared/rails/rdma_paths.h"
 
 namespace tensorwire::detail {
 namespace {

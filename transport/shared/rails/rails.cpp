@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "transport/verbs/verbs.h"
+#include "transport/shared/rails/rdma_paths.h"
 
 namespace tensorwire::detail {
 
@@ -32,7 +32,7 @@ class Rails::Completions final : public QueuePair::Handler {
 };
 
 Rails::Rails(PathHost& host)
-    : PathDriver(host), fabric_(host.io().shared<Fabric>(host.io().loop().reactor())) {
+    : PathInstance(host), fabric_(host.io().shared<Fabric>(host.io().loop().reactor())) {
   fabric_.add(*this);
 }
 
@@ -159,6 +159,6 @@ void Rails::warn_of_memlock(const Status& status, std::string_view consequence) 
   }
 }
 
-std::unique_ptr<PathDriver> make_rails(PathHost& host) { return make_driver<Rails>(host); }
+std::unique_ptr<PathInstance> make_rails(PathHost& host) { return make_path<Rails>(host); }
 
 }  // namespace tensorwire::detail

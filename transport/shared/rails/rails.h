@@ -25,7 +25,7 @@ class RailUser {
 
 /// The RDMA connections of one pipe. The dialling end decides which ports to join, at first and
 /// after a failure; each rail is used only once both ends have read a page over it.
-class Rails final : public PathDriver, private PortObserver {
+class Rails final : public PathInstance, private PortObserver {
  public:
   explicit Rails(PathHost& host);
   ~Rails() override;

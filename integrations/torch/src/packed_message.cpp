@@ -1,4 +1,4 @@
-#include "parcel.h"
+#include "packed_message.h"
 
 #include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
@@ -60,31 +60,31 @@ c10::Storage gpu_storage(std::size_t length, c10::Stream stream) {
 
 }  // namespace
 
-std::shared_ptr<Parcel> pack(Header header, MessagePtr message, const rpc::DeviceMap& map,
-                             const Member& to) {
-  auto parcel = std::make_shared<Parcel>();
-  parcel->header = header;
-  parcel->header.type = message->type();
-  parcel->parts = take_apart(message->tensors());
+std::shared_ptr<PackedMessage> pack(Header header, MessagePtr message, const rpc::DeviceMap& map,
+                                    const Member& to) {
+  auto packed = std::make_shared<PackedMessage>();
+  packed->header = header;
+  packed->header.type = message->type();
+  packed->parts = take_apart(message->tensors());
   // PyTorch keeps the messages that it may send again.
   if (message.use_count() == 1) {
-    parcel->payload = std::move(message->payload());
+    packed->payload = std::move(message->payload());
   } else {
-    parcel->payload = message->payload();
+    packed->payload = message->payload();
   }
 
-  const std::vector<std::int64_t>& words = parcel->parts.words;
-  parcel->tensors.reserve(leading_tensors + parcel->parts.storages.size());
-  parcel->tensors.push_back({.data = parcel->payload.data(), .length = parcel->payload.size()});
-  parcel->tensors.push_back({.data = words.data(), .length = words.size() * sizeof(words[0])});
-  for (const c10::Storage& storage : parcel->parts.storages) {
+  const std::vector<std::int64_t>& words = packed->parts.words;
+  packed->tensors.reserve(leading_tensors + packed->parts.storages.size());
+  packed->tensors.push_back({.data = packed->payload.data(), .length = packed->payload.size()});
+  packed->tensors.push_back({.data = words.data(), .length = words.size() * sizeof(words[0])});
+  for (const c10::Storage& storage : packed->parts.storages) {
     const c10::Device device = storage.device();
     const auto mapped = map.find(device);
     TORCH_CHECK(device.is_cpu() || mapped != map.end(), "cannot send a tensor on ", device, " to ",
                 to.info.name_, ": the ", message->isRequest() ? "request" : "response",
                 "'s device map lacks that device. Move the tensor to the cpu, or have the caller ",
                 "map the device with set_device_map");
-    parcel->tensors.push_back({
+    packed->tensors.push_back({
         .data = storage.data(),
         .length = storage.nbytes(),
         .device = convert(device),
@@ -92,7 +92,7 @@ std::shared_ptr<Parcel> pack(Header header, MessagePtr message, const rpc::Devic
         .target = mapped != map.end() ? std::optional(convert(mapped->second)) : std::nullopt,
     });
   }
-  return parcel;
+  return packed;
 }
 
 std::optional<Header> header_of(const tensorwire::Descriptor& descriptor) {
@@ -108,47 +108,48 @@ std::optional<Header> header_of(const tensorwire::Descriptor& descriptor) {
                                                                            : std::nullopt;
 }
 
-std::vector<tensorwire::Buffer> make_room(Parcel& parcel, const tensorwire::Descriptor& descriptor,
+std::vector<tensorwire::Buffer> make_room(PackedMessage& packed,
+                                          const tensorwire::Descriptor& descriptor,
                                           const std::vector<c10::Device>& devices) {
   for (const c10::Device device : devices) {
-    parcel.streams.push_back(
+    packed.streams.push_back(
         c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device));
   }
   const std::span<const tensorwire::TensorInfo> tensors = descriptor.tensors();
-  parcel.payload.resize(tensors[0].length);
-  parcel.parts.words.resize(tensors[1].length / sizeof(std::int64_t));
+  packed.payload.resize(tensors[0].length);
+  packed.parts.words.resize(tensors[1].length / sizeof(std::int64_t));
   std::vector<tensorwire::Buffer> buffers;
   buffers.reserve(tensors.size());
-  buffers.push_back({.data = parcel.payload.data(), .length = tensors[0].length});
-  buffers.push_back({.data = parcel.parts.words.data(), .length = tensors[1].length});
+  buffers.push_back({.data = packed.payload.data(), .length = tensors[0].length});
+  buffers.push_back({.data = packed.parts.words.data(), .length = tensors[1].length});
   for (const tensorwire::TensorInfo& tensor : tensors.subspan(leading_tensors)) {
     tensorwire::Buffer buffer{.length = tensor.length,
                               .device = tensor.target.value_or(tensorwire::Device{})};
     if (buffer.device == tensorwire::Device{}) {
-      parcel.parts.storages.push_back(host_storage(tensor.length));
+      packed.parts.storages.push_back(host_storage(tensor.length));
     } else {
       const auto stream =
-          std::find_if(parcel.streams.begin(), parcel.streams.end(),
+          std::find_if(packed.streams.begin(), packed.streams.end(),
                        [&](c10::Stream own) { return convert(own.device()) == buffer.device; });
-      TORCH_CHECK(stream != parcel.streams.end(), "a tensor is meant for ",
+      TORCH_CHECK(stream != packed.streams.end(), "a tensor is meant for ",
                   to_string(buffer.device), ", which is not among the receiver's devices");
-      parcel.parts.storages.push_back(gpu_storage(tensor.length, *stream));
+      packed.parts.storages.push_back(gpu_storage(tensor.length, *stream));
       buffer.stream = stream->native_handle();
     }
-    buffer.data = parcel.parts.storages.back().mutable_data();
+    buffer.data = packed.parts.storages.back().mutable_data();
     buffers.push_back(buffer);
   }
   return buffers;
 }
 
-MessagePtr unpack(Parcel& parcel) {
-  if (!parcel.fault.empty()) {
-    throw std::runtime_error(parcel.fault);
+MessagePtr unpack(PackedMessage& packed) {
+  if (!packed.fault.empty()) {
+    throw std::runtime_error(packed.fault);
   }
-  const c10::MultiStreamGuard guard(parcel.streams);
+  const c10::MultiStreamGuard guard(packed.streams);
   return c10::make_intrusive<rpc::Message>(
-      std::move(parcel.payload), put_together(std::exchange(parcel.parts, {})),
-      static_cast<rpc::MessageType>(parcel.header.type), parcel.header.id);
+      std::move(packed.payload), put_together(std::exchange(packed.parts, {})),
+      static_cast<rpc::MessageType>(packed.header.type), packed.header.id);
 }
 
 }  // namespace tensorwire_torch

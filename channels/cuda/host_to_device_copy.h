@@ -6,16 +6,16 @@
 #include "channels/cuda/copy_batch.h"
 #include "channels/cuda/fetch_job.h"
 #include "channels/cuda/pinned_slot.h"
-#include "channels/cuda/reminder.h"
+#include "channels/cuda/poll_timer.h"
 #include "core/base/queue.h"
 
 namespace tensorwire::detail {
 
 /// Brings bytes that come by a host channel, or came inline, to a GPU. A few pinned slots take
 /// turns, so one is copied to the device while the next is fetched. Small tensors share a slot.
-class Lander final : private FetchOwner {
+class HostToDeviceCopy final : private FetchOwner {
  public:
-  explicit Lander(PathHost& host) : host_(host), reminder_(host) {}
+  explicit HostToDeviceCopy(PathHost& host) : host_(host), poll_timer_(host) {}
 
   void land(Transfer& target) noexcept;
   /// Gives whether a copy is under way.
@@ -36,7 +36,7 @@ class Lander final : private FetchOwner {
   static bool advance(Slot& slot);
 
   PathHost& host_;
-  Reminder reminder_;
+  PollTimer poll_timer_;
   Queue<Transfer> new_;
   std::deque<FetchRange> waiting_;
   std::array<Slot, 4> slots_;

@@ -1,4 +1,4 @@
-#include "core/path/pulse.h"
+#include "core/path/heartbeat.h"
 
 #include <poll.h>
 #include <sys/epoll.h>
@@ -14,7 +14,7 @@
 
 namespace tensorwire::detail {
 
-Pulse::~Pulse() {
+Heartbeat::~Heartbeat() {
   if (thread_.joinable()) {
     {
       const std::lock_guard lock(mutex_);
@@ -25,7 +25,7 @@ Pulse::~Pulse() {
   }
 }
 
-Status Pulse::open() {
+Status Heartbeat::open() {
   events_ = Fd(::epoll_create1(EPOLL_CLOEXEC));
   alarm_ = events_ ? Fd(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC)) : Fd();
   epoll_event event{.events = EPOLLIN, .data = {.ptr = nullptr}};
@@ -35,7 +35,7 @@ Status Pulse::open() {
 }
 
 /// It also silences an alarm that has gone off.
-void Pulse::wake_at(TimePoint time) noexcept {
+void Heartbeat::wake_at(TimePoint time) noexcept {
   wake_at_ = time;
   const itimerspec setting{
       .it_interval = {},
@@ -43,7 +43,7 @@ void Pulse::wake_at(TimePoint time) noexcept {
   ::timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
 }
 
-Status Pulse::add(Heart& heart, const Fd& socket, Duration interval, bool gives_receipts) {
+Status Heartbeat::add(Target& target, const Fd& socket, Duration interval, bool gives_receipts) {
   if (!thread_.joinable()) {
     thread_ = start_thread("tensorwire-beat", [this] { run(); });
     if (!thread_.joinable()) {
@@ -52,31 +52,31 @@ Status Pulse::add(Heart& heart, const Fd& socket, Duration interval, bool gives_
   }
   const TimePoint next = interval != Duration() ? next_multiple(Clock::now(), interval) : never;
   const std::lock_guard lock(mutex_);
-  hearts_[&heart] = {interval, next, socket.get()};
+  targets_[&target] = {interval, next, socket.get()};
   if (next < wake_at_) {
     wake_at(next);
   }
-  epoll_event event{.events = EPOLLRDHUP | EPOLLONESHOT, .data = {.ptr = &heart}};
+  epoll_event event{.events = EPOLLRDHUP | EPOLLONESHOT, .data = {.ptr = &target}};
   return !gives_receipts || ::epoll_ctl(events_.get(), EPOLL_CTL_ADD, socket.get(), &event) == 0
              ? Status()
              : os_error(Code::resource_exhausted, "cannot watch a socket", errno);
 }
 
-void Pulse::remove(Heart& heart) noexcept {
+void Heartbeat::remove(Target& target) noexcept {
   const std::lock_guard lock(mutex_);
-  if (const auto entry = hearts_.extract(&heart)) {
+  if (const auto entry = targets_.extract(&target)) {
     ::epoll_ctl(events_.get(), EPOLL_CTL_DEL, entry.mapped().socket, nullptr);
   }
 }
 
-void Pulse::run() noexcept {
+void Heartbeat::run() noexcept {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
     send_receipts();
     if (wake_at_ <= Clock::now()) {
       send_beats();
     }
-    // Events are taken only under the lock, so that none names a heart that has gone.
+    // Events are taken only under the lock, so that none names a target that has gone.
     lock.unlock();
     pollfd any{events_.get(), POLLIN, 0};
     ::poll(&any, 1, -1);
@@ -84,25 +84,25 @@ void Pulse::run() noexcept {
   }
 }
 
-void Pulse::send_receipts() noexcept {
+void Heartbeat::send_receipts() noexcept {
   std::array<epoll_event, 64> events{};
   const int count = ::epoll_wait(events_.get(), events.data(), events.size(), 0);
   for (const epoll_event& event : std::span(events).first(std::max(count, 0))) {
-    if (auto* heart = static_cast<Heart*>(event.data.ptr)) {
-      heart->send_receipt();
+    if (auto* target = static_cast<Target*>(event.data.ptr)) {
+      target->send_receipt();
     }
   }
 }
 
-void Pulse::send_beats() noexcept {
+void Heartbeat::send_beats() noexcept {
   const TimePoint now = Clock::now();
   TimePoint soonest = never;
-  for (auto& [heart, rhythm] : hearts_) {
-    if (rhythm.next <= now) {
-      heart->beat();
-      rhythm.next = next_multiple(now, rhythm.interval);
+  for (auto& [target, schedule] : targets_) {
+    if (schedule.next <= now) {
+      target->beat();
+      schedule.next = next_multiple(now, schedule.interval);
     }
-    soonest = std::min(soonest, rhythm.next);
+    soonest = std::min(soonest, schedule.next);
   }
   wake_at(soonest);
 }

@@ -10,12 +10,12 @@ namespace tensorwire::detail {
 
 Status find_rdma_obstacle(const ContextOptions& options);
 /// The connections between two hosts' ports, which the two below share.
-std::unique_ptr<PathDriver> make_rails(PathHost& host);
+std::unique_ptr<PathInstance> make_rails(PathHost& host);
 /// A ring in each direction, written with RDMA WRITE.
-std::unique_ptr<PathDriver> make_verbs_transport(PathHost& host);
+std::unique_ptr<PathInstance> make_verbs_transport(PathHost& host);
 /// RDMA READ by the receiver, striped over the rails.
-std::unique_ptr<PathDriver> make_verbs_channel(PathHost& host);
+std::unique_ptr<PathInstance> make_verbs_channel(PathHost& host);
 /// The same, from device memory.
-std::unique_ptr<PathDriver> make_gpudirect_channel(PathHost& host);
+std::unique_ptr<PathInstance> make_gpudirect_channel(PathHost& host);
 
 }  // namespace tensorwire::detail

@@ -12,9 +12,10 @@ namespace tensorwire::detail {
 /// A call *waits* for the pipe, its streams and news of its token. Then it *moves* by the peer's
 /// standing offers, taking the next if one fails; a put that none can store is *sent* as a message.
 /// A get that may have raced with a revocation *confirms*, by waiting for any notice on its way.
-class Remote final : private FetchOwner, private RequestKeeper {
+class RemoteAccess final : private FetchOwner, private RequestKeeper {
  public:
-  Remote(SessionHost& host, PathSet& paths, Sender& sender, Output& output, Fault& fault) noexcept
+  RemoteAccess(SessionHost& host, PathSet& paths, Sender& sender, Output& output,
+               Fault& fault) noexcept
       : host_(host), paths_(paths), sender_(sender), output_(output), fault_(fault) {}
 
   void open() noexcept { open_ = true; }
@@ -26,7 +27,7 @@ class Remote final : private FetchOwner, private RequestKeeper {
   [[nodiscard]] bool wants_turn() const noexcept { return !pending_.empty(); }
   /// Gives whether it did anything.
   bool advance();
-  void sweep(Sweep& sweep);
+  void expire(ExpiryScan& scan);
   [[nodiscard]] bool idle() const noexcept { return gets_.empty() && puts_.empty(); }
   /// The channels have been stopped. Follows the end, and each step after it.
   void wind_down() noexcept;

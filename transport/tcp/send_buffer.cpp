@@ -1,4 +1,4 @@
-#include "transport/tcp/outlet.h"
+#include "transport/tcp/send_buffer.h"
 
 #include <algorithm>
 #include <cerrno>
@@ -10,12 +10,12 @@
 
 namespace tensorwire::detail {
 
-void Outlet::drop_front(std::size_t count) noexcept {
+void SendBuffer::drop_front(std::size_t count) noexcept {
   reserved_ -= count;
   std::memmove(reserve_.data(), reserve_.data() + count, reserved_);
 }
 
-ssize_t Outlet::send(Bytes buffered, std::span<const iovec> parts, int attached) noexcept {
+ssize_t SendBuffer::send(Bytes buffered, std::span<const iovec> parts, int attached) noexcept {
   const std::lock_guard lock(mutex_);
   if (buffered.empty() && parts.empty() && (!complete_ || reserved_ == 0)) {
     needs_flush_ = false;
@@ -59,23 +59,23 @@ ssize_t Outlet::send(Bytes buffered, std::span<const iovec> parts, int attached)
   return static_cast<ssize_t>(taken);
 }
 
-void Outlet::hold_beats() noexcept {
+void SendBuffer::hold_beats() noexcept {
   const std::lock_guard lock(mutex_);
   held_ = true;
 }
 
-void Outlet::release_beats(bool drained) noexcept {
+void SendBuffer::release_beats(bool drained) noexcept {
   const std::lock_guard lock(mutex_);
   held_ = false;
   between_frames_ = between_frames_ || drained;
 }
 
-void Outlet::stop_beats() noexcept {
+void SendBuffer::stop_beats() noexcept {
   const std::lock_guard lock(mutex_);
   stopped_ = true;
 }
 
-void Outlet::push_reserve(std::size_t count) noexcept {
+void SendBuffer::push_reserve(std::size_t count) noexcept {
   const iovec part{reserve_.data(), count};
   if (const ssize_t sent = send_parts(socket_, {&part, 1}); sent > 0) {
     drop_front(static_cast<std::size_t>(sent));
@@ -84,14 +84,14 @@ void Outlet::push_reserve(std::size_t count) noexcept {
   }
 }
 
-int Outlet::error_taken() noexcept {
+int SendBuffer::error_taken() noexcept {
   const std::lock_guard lock(mutex_);
   return error_taken_;
 }
 
 /// With nothing in the reserve. It is dropped if none of it fits in the socket, and then this gives
 /// false.
-bool Outlet::send_beat(std::uint16_t flags) noexcept {
+bool SendBuffer::send_beat(std::uint16_t flags) noexcept {
   const FrameHeader frame{.type = FrameType::beat, .flags = flags};
   std::memcpy(reserve_.data(), &frame, sizeof frame);
   push_reserve(reserved_ = sizeof frame);
@@ -100,7 +100,7 @@ bool Outlet::send_beat(std::uint16_t flags) noexcept {
   return begun;
 }
 
-void Outlet::beat() noexcept {
+void SendBuffer::beat() noexcept {
   const std::lock_guard lock(mutex_);
   if (reserved_ != 0) {
     push_reserve(between_frames_ ? reserved_ : 1);
@@ -109,7 +109,7 @@ void Outlet::beat() noexcept {
   }
 }
 
-void Outlet::send_receipt() noexcept {
+void SendBuffer::send_receipt() noexcept {
   const std::lock_guard lock(mutex_);
   if (std::exchange(stopped_, true)) {
     return;

@@ -16,9 +16,9 @@ namespace tensorwire_torch {
 /// In each round, each worker waits until it has no calls, and tells the *chair* whether it has
 /// made any since its last vote. If none has, all were at rest when the round began. This goes over
 /// the links and not through the store, so that a worker's death ends the wait, with its name.
-class Ballot : public std::enable_shared_from_this<Ballot> {
+class ShutdownBarrier : public std::enable_shared_from_this<ShutdownBarrier> {
  public:
-  Ballot(std::shared_ptr<const Group> group, std::shared_ptr<Caller> caller);
+  ShutdownBarrier(std::shared_ptr<const Group> group, std::shared_ptr<Caller> caller);
 
   /// Throws if a worker is lost, or at the deadline.
   void hold(Clock::time_point deadline);
@@ -28,13 +28,13 @@ class Ballot : public std::enable_shared_from_this<Ballot> {
  private:
   bool cast_vote(bool was_busy, Clock::time_point deadline);
   bool count_votes(bool was_busy, Clock::time_point deadline);
-  void keep_vigil();
+  void watch_chair();
   void abandon(const std::string& reason);
 
   const std::shared_ptr<const Group> group_;
   const std::shared_ptr<Caller> caller_;
   const Member& chair_;
-  std::once_flag vigil_;
+  std::once_flag watching_;
 
   std::mutex mutex_;
   std::condition_variable changed_;

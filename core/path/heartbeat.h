@@ -13,32 +13,32 @@ namespace tensorwire::detail {
 /// The thread that sends a context's heartbeats, and the receipts for closing peers. The loop
 /// cannot: a callback may hold it for long, and in poll mode nobody turns it while the program
 /// computes.
-class Pulse {
+class Heartbeat {
  public:
-  /// Both calls come from the pulse's thread, and must not block.
-  class Heart {
+  /// Both calls come from the heartbeat thread, and must not block.
+  class Target {
    public:
     virtual void beat() noexcept = 0;
     /// The peer has ended its output, so all that it sent is in this host.
     virtual void send_receipt() noexcept = 0;
 
    protected:
-    ~Heart() = default;
+    ~Target() = default;
   };
 
-  Pulse() = default;
-  ~Pulse();
-  Pulse(const Pulse&) = delete;
-  Pulse& operator=(const Pulse&) = delete;
+  Heartbeat() = default;
+  ~Heartbeat();
+  Heartbeat(const Heartbeat&) = delete;
+  Heartbeat& operator=(const Heartbeat&) = delete;
 
   Status open();
   /// Beats at this interval, or never if that is zero. Starts the thread, the first time.
-  Status add(Heart& heart, const Fd& socket, Duration interval, bool gives_receipts);
+  Status add(Target& target, const Fd& socket, Duration interval, bool gives_receipts);
   /// On return, it is not being called.
-  void remove(Heart& heart) noexcept;
+  void remove(Target& target) noexcept;
 
  private:
-  struct Rhythm {
+  struct Schedule {
     Duration interval;
     TimePoint next;
     int socket;
@@ -54,7 +54,7 @@ class Pulse {
   Fd alarm_;
   /// An epoll set of that, and of each socket until its input ends.
   Fd events_;
-  std::unordered_map<Heart*, Rhythm> hearts_;
+  std::unordered_map<Target*, Schedule> targets_;
   TimePoint wake_at_ = never;
   bool stopping_ = false;
   std::thread thread_;

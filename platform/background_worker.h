@@ -8,7 +8,7 @@
 
 /// A thread for driver calls that may wait for a whole device, which neither a loop nor a caller
 /// may do. It runs only while it has work. Where it cannot, the work is left undone: that leaks.
-namespace tensorwire::detail::janitor {
+namespace tensorwire::detail::background {
 
 /// `job` must not throw. It is destroyed on that thread too.
 void run_function(std::function<void()> job) noexcept;
@@ -27,4 +27,4 @@ void keep_until_hang_up(Fd socket, std::shared_ptr<void> memory) noexcept;
 /// The process is exiting. Waits briefly for the jobs under way, and starts no more.
 void retire() noexcept;
 
-}  // namespace tensorwire::detail::janitor
+}  // namespace tensorwire::detail::background

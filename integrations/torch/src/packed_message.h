@@ -25,7 +25,7 @@ struct Header {
 
 /// An RPC message as it travels. Its first tensor is the payload, its second the words that
 /// describe PyTorch's tensors, and the rest are their storages.
-struct Parcel {
+struct PackedMessage {
   Header header;
   std::vector<char> payload;
   TensorParts parts;
@@ -41,17 +41,18 @@ struct Parcel {
 };
 
 /// Its GPU storages are read in the order of the current streams. Throws if it cannot be sent.
-std::shared_ptr<Parcel> pack(Header header, MessagePtr message, const rpc::DeviceMap& map,
-                             const Member& to);
+std::shared_ptr<PackedMessage> pack(Header header, MessagePtr message, const rpc::DeviceMap& map,
+                                    const Member& to);
 
 /// Nothing, if this is not an RPC message.
 std::optional<Header> header_of(const tensorwire::Descriptor& descriptor);
 
-/// Allocates the parcel's memory. Throws if there is none, or a device is not one of these.
-std::vector<tensorwire::Buffer> make_room(Parcel& parcel, const tensorwire::Descriptor& descriptor,
+/// Allocates the message's memory. Throws if there is none, or a device is not one of these.
+std::vector<tensorwire::Buffer> make_room(PackedMessage& packed,
+                                          const tensorwire::Descriptor& descriptor,
                                           const std::vector<c10::Device>& devices);
 
-/// Empties the parcel. Throws its fault, if it has one.
-MessagePtr unpack(Parcel& parcel);
+/// Empties the message. Throws its fault, if it has one.
+MessagePtr unpack(PackedMessage& packed);
 
 }  // namespace tensorwire_torch

@@ -1,21 +1,21 @@
-#include "core/session/remote.h"
+#include "core/session/remote_access.h"
 
 #include "core/wire/descriptor_codec.h"
 
 namespace tensorwire::detail {
 
-using Stage = Reach::Stage;
+using Stage = RmaState::Stage;
 
-void Remote::start(Request& call) {
-  Ring<Request*>& order = call.verb == Verb::get ? gets_ : puts_;
+void RemoteAccess::start(Request& call) {
+  Ring<Request*>& order = call.kind == OpKind::get ? gets_ : puts_;
   order.push(&call);
-  if (call.verb == Verb::put) {
+  if (call.kind == OpKind::put) {
     sender_.note_put_begun();
   }
-  call.reach.stage = Stage::waiting;
-  call.reach.sync = 0;
-  call.reach.tried = 0;
-  call.reach.setback = Status();
+  call.rma.stage = Stage::waiting;
+  call.rma.sync = 0;
+  call.rma.tried = 0;
+  call.rma.setback = Status();
   call.inline_bytes = 0;
   call.holds = 1;
   pending_.push(call);
@@ -24,7 +24,7 @@ void Remote::start(Request& call) {
   }
 }
 
-bool Remote::advance() {
+bool RemoteAccess::advance() {
   bool worked = false;
   Queue<Request> calls = std::exchange(pending_, {});
   while (Request* call = calls.pop()) {
@@ -43,21 +43,21 @@ bool Remote::advance() {
 }
 
 /// If this throws, the call is still with nobody else.
-bool Remote::step(Request& call) {
-  return call.reach.stage == Stage::waiting ? begin(call) : judge(call);
+bool RemoteAccess::step(Request& call) {
+  return call.rma.stage == Stage::waiting ? begin(call) : judge(call);
 }
 
 /// Whether all that the peer had sent, when this was first asked, has arrived.
-bool Remote::is_synced(Request& call) {
-  if (call.reach.sync == 0) {
+bool RemoteAccess::is_synced(Request& call) {
+  if (call.rma.sync == 0) {
     output_.control({.type = FrameType::sync});
-    call.reach.sync = ++syncs_sent_;
+    call.rma.sync = ++syncs_sent_;
   }
-  return syncs_answered_ >= call.reach.sync;
+  return syncs_answered_ >= call.rma.sync;
 }
 
-bool Remote::begin(Request& call) {
-  const TokenFields& token = call.reach.token;
+bool RemoteAccess::begin(Request& call) {
+  const TokenFields& token = call.rma.token;
   const auto found = known_.find(token.serial);
   Known* known = found != known_.end() && found->second.token == token ? &found->second : nullptr;
   if (known != nullptr ? known->revoked
@@ -69,7 +69,7 @@ bool Remote::begin(Request& call) {
       return false;
     }
     fail(call, Code::invalid_argument, token_is_unknown);
-  } else if (call.verb == Verb::put && !known->writable) {
+  } else if (call.kind == OpKind::put && !known->writable) {
     fail(call, Code::invalid_argument, token_is_read_only);
   } else if (call.wait != DeviceWait::none && !paths_.is_ready(call)) {
     return false;
@@ -77,25 +77,25 @@ bool Remote::begin(Request& call) {
     finish(call);
   } else if (move(call, *known)) {
     ++known->users;
-  } else if (call.verb == Verb::put) {
+  } else if (call.kind == OpKind::put) {
     send(call);
   } else {
     fail(call, Code::unreachable,
          "no permitted channel can carry the get" +
-             (call.reach.setback ? "" : "; " + call.reach.setback.message()) +
+             (call.rma.setback ? "" : "; " + call.rma.setback.message()) +
              paths_.explain_channels());
   }
   return true;
 }
 
 /// Gives the whole call to the best offer that has not failed it, if there is one.
-bool Remote::move(Request& call, const Known& known) {
-  const bool storing = call.verb == Verb::put;
+bool RemoteAccess::move(Request& call, const Known& known) {
+  const bool storing = call.kind == OpKind::put;
   Route route{.channel = PathId::none};
   for (ByteReader reader(known.routes.view()); reader.left() != 0;) {
     const Route candidate = read_route(reader);
     const Channel& channel = *paths_.channel(candidate.channel);
-    if (paths_.usable(candidate.channel) && (call.reach.tried & mask_of(candidate.channel)) == 0 &&
+    if (paths_.usable(candidate.channel) && (call.rma.tried & mask_of(candidate.channel)) == 0 &&
         (!storing || (channel.can_store() && !call.on_device))) {
       route = candidate;
       if (call.bytes >= channel.least_worthwhile_bytes()) {
@@ -111,85 +111,85 @@ bool Remote::move(Request& call, const Known& known) {
   call.head.append(route.offer);
   call.transfers.clear();
   call.transfers.reserve(call.pieces.size());
-  call.reach.stage = Stage::moving;
-  call.reach.sync = 0;
-  call.reach.failed = false;
-  call.reach.tried |= mask_of(route.channel);
+  call.rma.stage = Stage::moving;
+  call.rma.sync = 0;
+  call.rma.failed = false;
+  call.rma.tried |= mask_of(route.channel);
   call.holds = call.pieces.size();
   for (std::size_t index = 0; index < call.pieces.size(); ++index) {
     Transfer& transfer = call.transfers.emplace_back(
         Transfer{call.pieces[index], &call, static_cast<std::uint32_t>(index), route.channel, 0,
-                 call.head.view(), call.reach.offsets[index], this});
+                 call.head.view(), call.rma.offsets[index], this});
     transfer.writable = storing;
     paths_.fetch(transfer);
   }
   return true;
 }
 
-void Remote::fetched(Transfer& transfer, const Status& status) {
+void RemoteAccess::fetched(Transfer& transfer, const Status& status) {
   Request& call = *transfer.request;
   if (!status && call.status.ok()) [[unlikely]] {
     if (status.code() == Code::unreachable || status.code() == Code::discarded) {
-      call.reach.failed = true;
-      call.reach.setback = status;
-      call.reach.setback_channel = transfer.channel;
+      call.rma.failed = true;
+      call.rma.setback = status;
+      call.rma.setback_channel = transfer.channel;
     } else {
       call.status = fault_ ? fault_.status() : status;
     }
   }
   if (--call.holds == 0) {
     call.holds = 1;
-    call.reach.stage = Stage::confirming;
-    call.reach.notices_due = fault_ ? 0 : paths_.channel(transfer.channel)->notices_due();
+    call.rma.stage = Stage::confirming;
+    call.rma.notices_due = fault_ ? 0 : paths_.channel(transfer.channel)->notices_due();
     pending_.push(call);
   }
 }
 
 /// The channel has finished with the call.
-bool Remote::judge(Request& call) {
-  Reach& reach = call.reach;
-  if (call.status && notices_ < reach.notices_due && !is_synced(call)) {
+bool RemoteAccess::judge(Request& call) {
+  RmaState& rma = call.rma;
+  if (call.status && notices_ < rma.notices_due && !is_synced(call)) {
     return false;
   }
   leave(call);
-  if (call.status && reach.failed) {
-    reach.stage = Stage::waiting;
-    reach.sync = 0;
+  if (call.status && rma.failed) {
+    rma.stage = Stage::waiting;
+    rma.sync = 0;
     return begin(call);
   }
   // Only now is it clear that the channel was at fault, and not a revocation.
-  if (call.status && reach.setback.code() == Code::unreachable) {
-    paths_.note_fallback(reach.setback_channel, reach.setback.message());
+  if (call.status && rma.setback.code() == Code::unreachable) {
+    paths_.note_fallback(rma.setback_channel, rma.setback.message());
   }
   finish(call);
   return true;
 }
 
-void Remote::send(Request& put) {
+void RemoteAccess::send(Request& put) {
   put.transfers.clear();
   ByteBuffer& head = put.head;
   head.truncate(0);
   head.put(FrameHeader{});
-  const Bytes offsets(put.reach.offsets.data(), put.reach.offsets.size() * sizeof(std::uint64_t));
+  const Bytes offsets(put.rma.offsets.data(), put.rma.offsets.size() * sizeof(std::uint64_t));
   head.put(static_cast<std::uint32_t>(sizeof(TokenFields) + offsets.size()));
-  head.put(put.reach.token);
+  head.put(put.rma.token);
   head.append(offsets);
   for (const Piece& piece : put.pieces) {
     head.put(std::uint64_t{piece.length});
     head.put(std::uint8_t{0});
   }
-  put.reach.stage = Stage::sent;
+  put.rma.stage = Stage::sent;
   put.keeper = this;
   sender_.add_put(put);
 }
 
-void Remote::leave(Request& call) {
-  Known& known = known_.at(call.reach.token.serial);
+void RemoteAccess::leave(Request& call) {
+  Known& known = known_.at(call.rma.token.serial);
   --known.users;
   release_if_unused(known);
 }
 
-void Remote::release_if_unused(const Known& known) {
+void RemoteAccess::release_if_unused(const Known& known) {
   if (known.revoked && known.users == 0) {
     const std::uint64_t serial = known.token.serial;
     output_.control({.type = FrameType::released, .argument = serial});
@@ -197,15 +197,15 @@ void Remote::release_if_unused(const Known& known) {
   }
 }
 
-void Remote::fail(Request& call, Code code, std::string_view why) {
+void RemoteAccess::fail(Request& call, Code code, std::string_view why) {
   call.status = fault_.describe(code, why);
   finish(call);
 }
 
-void Remote::finish(Request& call) noexcept {
-  call.reach.stage = Stage::ended;
+void RemoteAccess::finish(Request& call) noexcept {
+  call.rma.stage = Stage::ended;
   call.keeper = nullptr;
-  Ring<Request*>& order = call.verb == Verb::get ? gets_ : puts_;
+  Ring<Request*>& order = call.kind == OpKind::get ? gets_ : puts_;
   // Only successes have to wait for their turn.
   for (std::size_t index = 0; !call.status && index < order.size(); ++index) {
     if (order[index] == &call) {
@@ -214,7 +214,7 @@ void Remote::finish(Request& call) noexcept {
       break;
     }
   }
-  for (; !order.empty() && (order.front() == nullptr || order.front()->reach.stage == Stage::ended);
+  for (; !order.empty() && (order.front() == nullptr || order.front()->rma.stage == Stage::ended);
        order.pop()) {
     if (order.front() != nullptr) {
       host_.complete(*order.front());
@@ -225,7 +225,7 @@ void Remote::finish(Request& call) noexcept {
   }
 }
 
-void Remote::on_exposed(const FrameHeader& header, Bytes body) {
+void RemoteAccess::on_exposed(const FrameHeader& header, Bytes body) {
   ByteReader reader(body);
   const auto token = reader.get<TokenFields>();
   const Bytes routes(body.end() - reader.left(), reader.left());
@@ -246,7 +246,7 @@ void Remote::on_exposed(const FrameHeader& header, Bytes body) {
   known.routes.append(routes);
 }
 
-void Remote::on_revoked(std::uint64_t serial) {
+void RemoteAccess::on_revoked(std::uint64_t serial) {
   const auto found = known_.find(serial);
   if (found == known_.end() || std::exchange(found->second.revoked, true)) {
     return fault_.breach("it revoked exposure {}, which it does not have", serial);
@@ -257,8 +257,8 @@ void Remote::on_revoked(std::uint64_t serial) {
   for (Ring<Request*>* order : {&gets_, &puts_}) {
     for (std::size_t index = 0; known.users != 0 && index < order->size(); ++index) {
       Request* call = (*order)[index];
-      if (call != nullptr && call->reach.token == known.token &&
-          (call->reach.stage == Stage::moving || call->reach.stage == Stage::confirming)) {
+      if (call != nullptr && call->rma.token == known.token &&
+          (call->rma.stage == Stage::moving || call->rma.stage == Stage::confirming)) {
         call->status = fault_.describe(Code::revoked, token_was_revoked);
         call->abandoned = true;
       }
@@ -267,20 +267,20 @@ void Remote::on_revoked(std::uint64_t serial) {
   release_if_unused(known);
 }
 
-void Remote::on_synced() {
+void RemoteAccess::on_synced() {
   if (++syncs_answered_ > syncs_sent_) {
     fault_.breach("it answered a question that nobody asked");
   }
 }
 
-void Remote::sweep(Sweep& sweep) {
+void RemoteAccess::expire(ExpiryScan& scan) {
   pending_.extract([&](Request& call) {
-    const Code code = sweep.judge(call);
+    const Code code = scan.judge(call);
     if (code == Code::ok) {
       return false;
     }
-    const bool began = call.reach.stage != Stage::waiting;
-    call.status = expiry_of(fault_, call.verb, code, began ? "" : " before it began");
+    const bool began = call.rma.stage != Stage::waiting;
+    call.status = expiry_of(fault_, call.kind, code, began ? "" : " before it began");
     if (fault_) {
       return false;
     }
@@ -294,7 +294,7 @@ void Remote::sweep(Sweep& sweep) {
     for (std::size_t index = 0; index < order->size(); ++index) {
       Request* call = (*order)[index];
       const Code code =
-          call != nullptr && call->reach.stage == Stage::moving ? sweep.judge(*call) : Code::ok;
+          call != nullptr && call->rma.stage == Stage::moving ? scan.judge(*call) : Code::ok;
       if (code != Code::ok) {
         interrupt(*call, code, fault_);
       }
@@ -302,7 +302,7 @@ void Remote::sweep(Sweep& sweep) {
   }
 }
 
-void Remote::wind_down() noexcept {
+void RemoteAccess::wind_down() noexcept {
   while (Request* call = pending_.pop()) {
     call->status = call->status ? fault_.status() : call->status;
     finish(*call);

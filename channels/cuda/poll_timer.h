@@ -7,10 +7,10 @@
 
 namespace tensorwire::detail {
 
-/// Has a driver's `work` called in about a millisecond, for what no descriptor announces.
-class Reminder {
+/// Has a instance's `work` called in about a millisecond, for what no descriptor announces.
+class PollTimer {
  public:
-  explicit Reminder(PathHost& host) noexcept : host_(host) {}
+  explicit PollTimer(PathHost& host) noexcept : host_(host) {}
 
   void set() {
     if (!timer_) {

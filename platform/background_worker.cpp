@@ -1,4 +1,4 @@
-#include "platform/janitor.h"
+#include "platform/background_worker.h"
 
 #include <poll.h>
 
@@ -10,7 +10,7 @@
 #include "platform/fork.h"
 #include "platform/thread.h"
 
-namespace tensorwire::detail::janitor {
+namespace tensorwire::detail::background {
 namespace {
 
 /// Nothing waits for kept memory, and most peers let go at once.
@@ -29,13 +29,13 @@ struct Kept {
   }
 };
 
-class Janitor {
+class BackgroundWorker {
  public:
-  static Janitor& get() {
+  static BackgroundWorker& get() {
     // Never destroyed, since its thread may outlive `main`.
-    alignas(Janitor) static std::byte storage[sizeof(Janitor)];
-    static auto* const janitor = ::new (storage) Janitor;
-    return *janitor;
+    alignas(BackgroundWorker) static std::byte storage[sizeof(BackgroundWorker)];
+    static auto* const worker = ::new (storage) BackgroundWorker;
+    return *worker;
   }
 
   template <typename Add>
@@ -102,15 +102,16 @@ class Janitor {
 }  // namespace
 
 void run_function(std::function<void()> job) noexcept {
-  Janitor::get().give([&](Janitor& janitor) { janitor.jobs.push_back(std::move(job)); });
+  BackgroundWorker::get().give(
+      [&](BackgroundWorker& worker) { worker.jobs.push_back(std::move(job)); });
 }
 
-void retire() noexcept { Janitor::get().retire(); }
+void retire() noexcept { BackgroundWorker::get().retire(); }
 
 void keep_until_hang_up(Fd socket, std::shared_ptr<void> memory) noexcept {
-  Janitor::get().give([&](Janitor& janitor) {
-    janitor.kept.push_back({std::move(socket), std::move(memory)});
+  BackgroundWorker::get().give([&](BackgroundWorker& worker) {
+    worker.kept.push_back({std::move(socket), std::move(memory)});
   });
 }
 
-}  // namespace tensorwire::detail::janitor
+}  // namespace tensorwire::detail::background

@@ -11,7 +11,7 @@ namespace tensorwire::detail {
 
 /// Makes one pipe's tokens, and counts its exposures. For any thread, so that `expose` need not
 /// wait for the loop.
-class TokenMint {
+class TokenIssuer {
  public:
   Result<TokenFields> issue(std::uint64_t size) {
     const Result<Token> random = make_token();

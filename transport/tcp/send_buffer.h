@@ -6,20 +6,20 @@
 #include <mutex>
 #include <span>
 
-#include "core/path/pulse.h"
+#include "core/path/heartbeat.h"
 #include "platform/fd.h"
 #include "tensorwire/message.h"
 
 namespace tensorwire::detail {
 
-/// The sending half of a pipe's socket, which the loop shares with the pulse's thread.
+/// The sending half of a pipe's socket, which the loop shares with the heartbeat thread.
 ///
 /// Between frames, a heartbeat is a `beat` frame. When the socket has taken only part of a frame,
 /// nothing may be put in. So the frame's next bytes are set aside here, and each heartbeat is one
 /// of them.
-class Outlet final : public Pulse::Heart {
+class SendBuffer final : public Heartbeat::Target {
  public:
-  explicit Outlet(const Fd& socket) noexcept : socket_(socket) {}
+  explicit SendBuffer(const Fd& socket) noexcept : socket_(socket) {}
 
   /// `buffered` and then `parts` continue the stream, and end a frame. Gives how many of their
   /// bytes it took, or -1 and `errno`.

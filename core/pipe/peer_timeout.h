@@ -16,7 +16,7 @@ inline Duration heartbeat_interval(Duration timeout) noexcept {
 
 /// Decides when a peer has been silent for too long: for the time-out, counted from when its next
 /// heartbeat was due. A pause of this end's own is not held against the peer.
-class Vigil {
+class PeerTimeout {
  public:
   /// Gives when the first check is due. A `timeout` of zero means never.
   TimePoint start(Duration timeout) noexcept {
@@ -26,14 +26,14 @@ class Vigil {
   }
 
   /// `signs` is any number that changes whenever something comes from the peer.
-  bool has_lost(Sweep& sweep, std::uint64_t signs) noexcept {
-    if (sweep.passed(next_)) {
+  bool has_lost(ExpiryScan& scan, std::uint64_t signs) noexcept {
+    if (scan.passed(next_)) {
       const TimePoint now = Clock::now();
       // A check that comes much too late means that this process was suspended, perhaps with the
       // whole job.
       const Duration watched = std::min(now - last_, 2 * interval_);
       left_ = std::exchange(signs_, signs) == signs ? left_ - watched : allowed_;
-      sweep.passed(schedule(now));
+      scan.passed(schedule(now));
     }
     return left_ < Duration::zero();
   }

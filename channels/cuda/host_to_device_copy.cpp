@@ -1,15 +1,15 @@
-#include "channels/cuda/lander.h"
+#include "channels/cuda/host_to_device_copy.h"
 
 #include "core/path/path_set.h"
 
 namespace tensorwire::detail {
 
-void Lander::land(Transfer& target) noexcept {
+void HostToDeviceCopy::land(Transfer& target) noexcept {
   new_.push(target);
   host_.want_work();
 }
 
-bool Lander::work() {
+bool HostToDeviceCopy::work() {
   for (; !new_.empty(); new_.pop()) {
     waiting_.emplace_back(*new_.first());
   }
@@ -26,7 +26,7 @@ bool Lander::work() {
 }
 
 /// Gives whether anything is left to do. Inline bytes are here already, and outlast the pipe.
-bool Lander::drop_hopeless() {
+bool HostToDeviceCopy::drop_hopeless() {
   while (!waiting_.empty() &&
          (waiting_.front().has_failed() ||
           (host_.fault() && waiting_.front().target().channel != PathId::inlined))) {
@@ -38,7 +38,7 @@ bool Lander::drop_hopeless() {
 }
 
 /// Gives false if it must wait for a slot.
-bool Lander::fill(std::size_t index) {
+bool HostToDeviceCopy::fill(std::size_t index) {
   Slot& slot = slots_[index];
   const Device device = waiting_.front().target().device;
   const bool has_none = std::all_of(slots_.begin(), slots_.end(),
@@ -52,7 +52,7 @@ bool Lander::fill(std::size_t index) {
     return true;
   }
   if (memory->data() == nullptr) {
-    reminder_.set();
+    poll_timer_.set();
     return false;
   }
   slot.memory = std::move(*memory);
@@ -84,7 +84,7 @@ bool Lander::fill(std::size_t index) {
   return true;
 }
 
-bool Lander::fills(const Request& request) const {
+bool HostToDeviceCopy::fills(const Request& request) const {
   return std::any_of(slots_.begin(), slots_.end(), [&](const Slot& slot) {
     return slot.copies &&
            std::any_of(slot.parts.begin(), slot.parts.end(), [&](const FetchPart& part) {
@@ -93,7 +93,7 @@ bool Lander::fills(const Request& request) const {
   });
 }
 
-void Lander::fetched(Transfer& transfer, const Status& status) {
+void HostToDeviceCopy::fetched(Transfer& transfer, const Status& status) {
   auto& part = static_cast<FetchPart&>(transfer);
   if (--slots_[part.slot].unfetched == 0) {
     host_.want_work();
@@ -105,7 +105,7 @@ void Lander::fetched(Transfer& transfer, const Status& status) {
 }
 
 /// Gives whether the slot is being copied.
-bool Lander::advance(Slot& slot) {
+bool HostToDeviceCopy::advance(Slot& slot) {
   if (slot.parts.empty() || slot.unfetched != 0) {
     return false;
   }

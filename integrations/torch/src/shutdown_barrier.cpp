@@ -1,4 +1,4 @@
-#include "ballot.h"
+#include "shutdown_barrier.h"
 
 #include <algorithm>
 
@@ -16,10 +16,10 @@ const Member& first_by_name(const Group& group) {
 
 }  // namespace
 
-Ballot::Ballot(std::shared_ptr<const Group> group, std::shared_ptr<Caller> caller)
+ShutdownBarrier::ShutdownBarrier(std::shared_ptr<const Group> group, std::shared_ptr<Caller> caller)
     : group_(std::move(group)), caller_(std::move(caller)), chair_(first_by_name(*group_)) {}
 
-void Ballot::hold(Clock::time_point deadline) {
+void ShutdownBarrier::hold(Clock::time_point deadline) {
   std::optional<std::uint64_t> calls_before;
   for (bool again = true; again;) {
     const std::optional<std::uint64_t> calls = caller_->await_rest(deadline);
@@ -30,7 +30,7 @@ void Ballot::hold(Clock::time_point deadline) {
   }
 }
 
-void Ballot::take_vote(bool was_busy, const FuturePtr& verdict) {
+void ShutdownBarrier::take_vote(bool was_busy, const FuturePtr& verdict) {
   const std::lock_guard lock(mutex_);
   if (failure_ != nullptr) {
     verdict->setError(failure_);
@@ -41,7 +41,7 @@ void Ballot::take_vote(bool was_busy, const FuturePtr& verdict) {
   }
 }
 
-bool Ballot::cast_vote(bool was_busy, Clock::time_point deadline) {
+bool ShutdownBarrier::cast_vote(bool was_busy, Clock::time_point deadline) {
   const milliseconds timeout =
       deadline == never
           ? milliseconds::zero()
@@ -52,8 +52,8 @@ bool Ballot::cast_vote(bool was_busy, Clock::time_point deadline) {
   return control::flag_of(*verdict->constValue().toCustomClass<rpc::Message>());
 }
 
-bool Ballot::count_votes(bool was_busy, Clock::time_point deadline) {
-  std::call_once(vigil_, [this] { keep_vigil(); });
+bool ShutdownBarrier::count_votes(bool was_busy, Clock::time_point deadline) {
+  std::call_once(watching_, [this] { watch_chair(); });
   std::unique_lock lock(mutex_);
   if (!changed_.wait_until(lock, deadline, [this] {
         return failure_ != nullptr || votes_.size() + 1 >= group_->members.size();
@@ -74,18 +74,19 @@ bool Ballot::count_votes(bool was_busy, Clock::time_point deadline) {
   return again;
 }
 
-void Ballot::keep_vigil() {
+void ShutdownBarrier::watch_chair() {
   for (const Member& member : group_->members) {
     if (&member != &chair_) {
-      caller_->call(member, control::message(control::vigil), {}, {})
+      caller_->call(member, control::message(control::liveness), {}, {})
           ->addCallback([self = shared_from_this()](rpc::JitFuture& ended) {
-            self->abandon(ended.hasError() ? ended.tryRetrieveErrorMessage() : "a vigil ended");
+            self->abandon(ended.hasError() ? ended.tryRetrieveErrorMessage()
+                                           : "a liveness call ended");
           });
     }
   }
 }
 
-void Ballot::abandon(const std::string& reason) {
+void ShutdownBarrier::abandon(const std::string& reason) {
   std::unique_lock lock(mutex_);
   if (failure_ != nullptr) {
     return;
