@@ -8,6 +8,12 @@ example_kwargs = {'build_by_default': get_option('examples').enabled()}
 foreach name : ['client', 'server', 'kv_cache', 'receive_files', 'send_files']
   example_programs += executable(name, name + '.cpp', dependencies: tensorwire_dep, kwargs: example_kwargs)
 endforeach
+example_programs += executable(
+  'libuv_server',
+  'libuv_server.cpp',
+  dependencies: [tensorwire_dep, uv_dep],
+  kwargs: example_kwargs,
+)
 subdir('parameter_server')
 
 # The kernels need an nvcc that knows C++20. CUDA's runtime does not start under sanitizers.

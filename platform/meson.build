@@ -2,6 +2,7 @@ library_sources += files(
   'address.cpp',
   'background_worker.cpp',
   'copy.cpp',
+  'epoll_set.cpp',
   'error.cpp',
   'fork.cpp',
   'interfaces.cpp',

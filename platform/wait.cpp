@@ -39,13 +39,17 @@ int Bell::open() noexcept {
 
 void Bell::ring() const noexcept { ::eventfd_write(fd_.get(), 1); }
 
+void Bell::clear() const noexcept {
+  eventfd_t rings = 0;
+  ::eventfd_read(fd_.get(), &rings);
+}
+
 bool Bell::wait(TimePoint until, int other) const noexcept {
   std::array<pollfd, 2> watched{{{fd_.get(), POLLIN, 0}, {other, POLLIN, 0}}};
   timespec storage{};
   if (::ppoll(watched.data(), watched.size(), time_left(until, storage), nullptr) > 0 &&
       watched[0].revents != 0) {
-    eventfd_t rings = 0;
-    ::eventfd_read(fd_.get(), &rings);
+    clear();
   }
   return watched[1].revents != 0;
 }

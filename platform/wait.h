@@ -38,6 +38,9 @@ class Bell {
   /// Gives `errno`, or 0.
   int open() noexcept;
   void ring() const noexcept;
+  /// Readable from a ring until `clear`, or the end of a `wait`.
+  [[nodiscard]] int fd() const noexcept { return fd_.get(); }
+  void clear() const noexcept;
   /// Sleeps until a ring, `until`, or input on `other` (-1 for none). May return early. Gives
   /// whether there is such input.
   bool wait(TimePoint until, int other = -1) const noexcept;

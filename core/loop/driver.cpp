@@ -53,6 +53,19 @@ void Driver::retire(bool join) noexcept {
   }
 }
 
+Result<int> Driver::open_poll_fd() {
+  const std::lock_guard lock(poll_fd_mutex_);
+  if ((state_.load() & embedded) == 0) {
+    if (Status status = poll_fd_.open(); !status) {
+      return status;
+    }
+    state_.fetch_or(embedded);
+    // Until the first poll, the loop is not armed.
+    thread_bell_.ring();
+  }
+  return poll_fd_.get();
+}
+
 void Driver::submit(Task& task) noexcept {
   const Hold hold = enter(false);
   if (hold == Hold::none) {
@@ -112,6 +125,8 @@ void Driver::release(bool leading) noexcept {
           loop_.reactor().changes() != changes_seen_by_leader_) {
         bell = &leader_bell_;
       }
+    } else if ((state & embedded) != 0 && !threaded_) {
+      poll_fd_.arm();
     } else if (threaded_ && (state & summoned) == 0) {
       if (!thread_runs_) {
         restart = loop_.has_callbacks();

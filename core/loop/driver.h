@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "core/loop/loop.h"
+#include "core/loop/poll_fd.h"
 #include "core/loop/spinner.h"
 #include "platform/wait.h"
 
@@ -28,6 +29,8 @@ class Waiter {
   std::atomic<std::uint32_t> state_ = awake;
   /// For `poll`: any callback ends the wait, and so does this time.
   bool polling_ = false;
+  /// A socket may be why it was called.
+  bool checks_sockets_ = false;
   TimePoint until_ = never;
   std::size_t callbacks_before_ = 0;
 };
@@ -117,6 +120,8 @@ class Driver {
   void finish(Waiter& waiter) noexcept;
   /// Drives the loop until a callback has run or `until`, and gives how many ran.
   std::size_t poll(TimePoint until) noexcept;
+  /// For poll mode. From now on, the descriptor is readable whenever `poll` has something to do.
+  Result<int> open_poll_fd();
 
   /// On the loop. No `poll` waits from now on.
   void end_polls() noexcept { polls_ended_ = true; }
@@ -140,6 +145,8 @@ class Driver {
     dormant = 1U << 6,
     /// It naps on the reactor, or is about to.
     guarding = 1U << 7,
+    /// The user's loop sleeps on `poll_fd_`, in the place of the context's thread.
+    embedded = 1U << 8,
   };
 
   std::uint32_t push_mail(Task& task) noexcept;
@@ -189,6 +196,8 @@ class Driver {
   Queue<Waiter> followers_;
   Bell leader_bell_;
   Bell thread_bell_;
+  std::mutex poll_fd_mutex_;
+  PollFd poll_fd_{loop_, thread_bell_};
   std::weak_ptr<void> owner_;
   std::thread thread_;
   MemberTask<Driver, &Driver::on_retired> retire_task_{*this};

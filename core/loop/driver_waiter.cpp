@@ -45,6 +45,10 @@ std::size_t Driver::poll(TimePoint until) noexcept {
   waiter.polling_ = true;
   waiter.until_ = until;
   waiter.callbacks_before_ = loop_.callbacks_run();
+  if ((state_.load(std::memory_order_relaxed) & embedded) != 0) {
+    thread_bell_.clear();
+    waiter.checks_sockets_ = true;
+  }
   wait(waiter, enter(true));
   return loop_.callbacks_run() - waiter.callbacks_before_;
 }
@@ -67,7 +71,9 @@ void Driver::lead(Waiter& waiter) noexcept {
   leads_.store(leads_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   const bool runs_callbacks = !threaded_;
   loop_.end_round();
-  if (waiter.polling_) {
+  if (waiter.checks_sockets_) {
+    loop_.check_sockets(Clock::now());
+  } else if (waiter.polling_) {
     loop_.check_sockets_if_due(Clock::now());
   } else if (loop_.neglected()) {
     // A run of calls that each end at once must not starve the other pipes.

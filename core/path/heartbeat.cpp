@@ -1,15 +1,10 @@
 #include "core/path/heartbeat.h"
 
 #include <poll.h>
-#include <sys/epoll.h>
-#include <sys/timerfd.h>
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <span>
 
-#include "platform/error.h"
 #include "platform/thread.h"
 
 namespace tensorwire::detail {
@@ -19,28 +14,10 @@ Heartbeat::~Heartbeat() {
     {
       const std::lock_guard lock(mutex_);
       stopping_ = true;
-      wake_at(Clock::now());
+      events_.set_alarm(Clock::now());
     }
     thread_.join();
   }
-}
-
-Status Heartbeat::open() {
-  events_ = Fd(::epoll_create1(EPOLL_CLOEXEC));
-  alarm_ = events_ ? Fd(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC)) : Fd();
-  epoll_event event{.events = EPOLLIN, .data = {.ptr = nullptr}};
-  return alarm_ && ::epoll_ctl(events_.get(), EPOLL_CTL_ADD, alarm_.get(), &event) == 0
-             ? Status()
-             : os_error(Code::resource_exhausted, "cannot make an event loop", errno);
-}
-
-/// It also silences an alarm that has gone off.
-void Heartbeat::wake_at(TimePoint time) noexcept {
-  wake_at_ = time;
-  const itimerspec setting{
-      .it_interval = {},
-      .it_value = to_timespec(time != never ? time.time_since_epoch() : Duration())};
-  ::timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
 }
 
 Status Heartbeat::add(Target& target, const Fd& socket, Duration interval, bool gives_receipts) {
@@ -53,19 +30,16 @@ Status Heartbeat::add(Target& target, const Fd& socket, Duration interval, bool 
   const TimePoint next = interval != Duration() ? next_multiple(Clock::now(), interval) : never;
   const std::lock_guard lock(mutex_);
   targets_[&target] = {interval, next, socket.get()};
-  if (next < wake_at_) {
-    wake_at(next);
+  if (next < events_.alarm()) {
+    events_.set_alarm(next);
   }
-  epoll_event event{.events = EPOLLRDHUP | EPOLLONESHOT, .data = {.ptr = &target}};
-  return !gives_receipts || ::epoll_ctl(events_.get(), EPOLL_CTL_ADD, socket.get(), &event) == 0
-             ? Status()
-             : os_error(Code::resource_exhausted, "cannot watch a socket", errno);
+  return gives_receipts ? events_.add(socket.get(), EPOLLRDHUP | EPOLLONESHOT, &target) : Status();
 }
 
 void Heartbeat::remove(Target& target) noexcept {
   const std::lock_guard lock(mutex_);
   if (const auto entry = targets_.extract(&target)) {
-    ::epoll_ctl(events_.get(), EPOLL_CTL_DEL, entry.mapped().socket, nullptr);
+    events_.remove(entry.mapped().socket);
   }
 }
 
@@ -73,12 +47,12 @@ void Heartbeat::run() noexcept {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
     send_receipts();
-    if (wake_at_ <= Clock::now()) {
+    if (events_.alarm() <= Clock::now()) {
       send_beats();
     }
     // Events are taken only under the lock, so that none names a target that has gone.
     lock.unlock();
-    pollfd any{events_.get(), POLLIN, 0};
+    pollfd any{events_.fd().get(), POLLIN, 0};
     ::poll(&any, 1, -1);
     lock.lock();
   }
@@ -86,8 +60,7 @@ void Heartbeat::run() noexcept {
 
 void Heartbeat::send_receipts() noexcept {
   std::array<epoll_event, 64> events{};
-  const int count = ::epoll_wait(events_.get(), events.data(), events.size(), 0);
-  for (const epoll_event& event : std::span(events).first(std::max(count, 0))) {
+  for (const epoll_event& event : events_.take_events(events)) {
     if (auto* target = static_cast<Target*>(event.data.ptr)) {
       target->send_receipt();
     }
@@ -104,7 +77,7 @@ void Heartbeat::send_beats() noexcept {
     }
     soonest = std::min(soonest, schedule.next);
   }
-  wake_at(soonest);
+  events_.set_alarm(soonest);
 }
 
 }  // namespace tensorwire::detail

@@ -4,9 +4,7 @@
 #include <thread>
 #include <unordered_map>
 
-#include "platform/clock.h"
-#include "platform/fd.h"
-#include "tensorwire/status.h"
+#include "platform/epoll_set.h"
 
 namespace tensorwire::detail {
 
@@ -31,7 +29,7 @@ class Heartbeat {
   Heartbeat(const Heartbeat&) = delete;
   Heartbeat& operator=(const Heartbeat&) = delete;
 
-  Status open();
+  Status open() { return events_.open(); }
   /// Beats at this interval, or never if that is zero. Starts the thread, the first time.
   Status add(Target& target, const Fd& socket, Duration interval, bool gives_receipts);
   /// On return, it is not being called.
@@ -44,18 +42,14 @@ class Heartbeat {
     int socket;
   };
 
-  void wake_at(TimePoint time) noexcept;
   void run() noexcept;
   void send_receipts() noexcept;
   void send_beats() noexcept;
 
   std::mutex mutex_;
-  /// A timerfd, since a wait for a duration would start again after the process had been stopped.
-  Fd alarm_;
-  /// An epoll set of that, and of each socket until its input ends.
-  Fd events_;
+  /// Its alarm is the next beat, and its members the sockets whose input has yet to end.
+  EpollSet events_;
   std::unordered_map<Target*, Schedule> targets_;
-  TimePoint wake_at_ = never;
   bool stopping_ = false;
   std::thread thread_;
 };

@@ -84,6 +84,18 @@ Result<std::size_t> Context::poll(Deadline deadline) {
   return callbacks;
 }
 
+Result<int> Context::poll_fd() try {
+  if (Status usable = status(); !usable) {
+    return usable;
+  }
+  if (core_->settings().mode != Mode::poll) {
+    return Status(Code::invalid_argument, "poll_fd needs a context that was made with Mode::poll");
+  }
+  return core_->driver().open_poll_fd();
+} catch (const std::bad_alloc&) {
+  return detail::out_of_memory();
+}
+
 std::vector<Path> Context::paths() const {
   std::vector<Path> paths;
   if (core_ == nullptr) {

@@ -6,6 +6,7 @@ api_test = executable(
   'exposure_test.cpp',
   'input_test.cpp',
   'message_test.cpp',
+  'poll_fd_test.cpp',
   'rdma_test.cpp',
   'region_test.cpp',
   'values_test.cpp',

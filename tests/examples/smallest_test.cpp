@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <csignal>
 #include <memory>
 
 #include "program.h"
@@ -50,6 +51,21 @@ TEST(SmallestExample, TheServerRefusesATensorThatIsNotWholeFloats) {
   const Pipe pipe = context.connect(server.address());
   pipe.write({.tensors = {&tensor, 1}}, nullptr);
   EXPECT_TRUE(server.exits_with(1, {"7", "4"}));
+}
+
+TEST(LibuvExample, ServesSeveralClientsAndEndsOnAnInterrupt) {
+  Program server({example("libuv_server"), "127.0.0.1:0"});
+  const std::string address = server.address();
+  Context context({.name = "asker"});
+  const Pipe pipe = context.connect(address);
+  EXPECT_TRUE(Program({example("client"), address}).exits_with(0));
+  // Too large to leave before the server has answered it.
+  const std::string bytes(mib, 'x');
+  const Tensor tensor{.data = bytes.data(), .length = bytes.size()};
+  EXPECT_TRUE(fails_with(pipe.write({"large", {&tensor, 1}}, patiently()), Code::discarded));
+  ::kill(server.pid(), SIGINT);
+  EXPECT_TRUE(
+      server.exits_with(0, {"client sent \"step 7\" with 1 tensors", "asker sent \"large\""}));
 }
 
 }  // namespace
