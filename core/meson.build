@@ -24,6 +24,8 @@ library_sources += files(
   'pipe/pipe_core_life.cpp',
   'pipe/quick_callback.cpp',
   'pipe/region.cpp',
+  'pipe/selector.cpp',
+  'pipe/selector_core.cpp',
   'pipe/settings.cpp',
   'pipe/variables.cpp',
   'session/encoding.cpp',

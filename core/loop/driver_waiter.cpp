@@ -100,6 +100,15 @@ void Driver::lead(Waiter& waiter) noexcept {
   threaded_ = threaded_ || retired_;
 }
 
+void Driver::catch_up() noexcept {
+  const Hold hold = enter(false);
+  if (hold == Hold::visitor) {
+    loop_.check_sockets(Clock::now());
+    loop_.turn(false);
+  }
+  leave(hold);
+}
+
 void Driver::lead_once() noexcept {
   Waiter finished;
   finished.state_.store(Waiter::finished, std::memory_order_relaxed);

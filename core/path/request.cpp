@@ -8,10 +8,19 @@
 namespace tensorwire::detail {
 
 std::string_view name_of(OpKind kind) noexcept {
-  constexpr std::array<std::string_view, 12> names{
-      "write",          "read_descriptor", "read",   "discard",
-      "wait_connected", "close",           "accept", "set_device_map",
-      "expose",         "revoke",          "get",    "put"};
+  constexpr std::array<std::string_view, 13> names{"write",
+                                                   "read_descriptor",
+                                                   "read",
+                                                   "discard",
+                                                   "wait_connected",
+                                                   "close",
+                                                   "accept",
+                                                   "wait",
+                                                   "set_device_map",
+                                                   "expose",
+                                                   "revoke",
+                                                   "get",
+                                                   "put"};
   return names[static_cast<std::size_t>(kind)];
 }
 

@@ -79,6 +79,7 @@ enum class OpKind : std::uint8_t {
   wait_connected,
   close,
   accept,
+  select,
   set_device_map,
   expose,
   revoke,

@@ -2,6 +2,7 @@
 
 #include "core/pipe/listener_core.h"
 #include "core/pipe/pipe_core.h"
+#include "core/pipe/selector_core.h"
 #include "core/pipe/submit.h"
 #include "core/session/access.h"
 
@@ -57,10 +58,22 @@ Pipe Context::connect(std::string_view address, const CallOptions& options) {
   }
   auto pipe = std::make_unique<detail::PipeCore>(*core_, std::string(address), true);
   auto dialling = detail::make_task([core = pipe.get(), options] { core->dial(options); });
-  auto handle = std::make_shared<detail::PipeHandle>(core_, *pipe);
-  static_cast<void>(pipe.release());  // It deletes itself, once the handle has gone.
+  auto handle = std::make_shared<detail::PipeHandle>(core_, std::move(pipe));
   core_->driver().submit(std::move(dialling));
   return detail::Access::pipe(std::move(handle));
+}
+
+Result<Selector> Context::selector() try {
+  if (Status usable = status(); !usable) {
+    return usable;
+  }
+  auto selector = std::make_unique<detail::SelectorCore>(*core_);
+  auto opening = detail::make_task([core = selector.get()] { core->open(); });
+  auto handle = std::make_shared<detail::SelectorHandle>(core_, std::move(selector));
+  core_->driver().submit(std::move(opening));
+  return detail::Access::selector(std::move(handle));
+} catch (const std::bad_alloc&) {
+  return detail::out_of_memory();
 }
 
 Result<std::size_t> Context::poll(Deadline deadline) {

@@ -154,6 +154,7 @@ void Endpoint::request_cut_off() noexcept {
 
 void Endpoint::on_dropped() noexcept {
   dropped_ = true;
+  on_last_handle_gone();
   shut_down(Clock::now() + default_close_time);
   end_if_unused();
 }

@@ -9,9 +9,9 @@ namespace tensorwire::detail {
 
 class ContextCore;
 
-/// What pipes and listeners share: the life of their operations, and their own. An endpoint
-/// deletes itself once its handle has gone, it has finished, and its last callback has fired.
-/// Unless marked, calls come from the loop's holder.
+/// What pipes, listeners and selectors share: the life of their operations, and their own. An
+/// endpoint deletes itself once its handle has gone, it has finished, and its last callback has
+/// fired. Unless marked, calls come from the loop's holder.
 class Endpoint {
  public:
   Endpoint(const Endpoint&) = delete;
@@ -45,6 +45,7 @@ class Endpoint {
   virtual void expire(ExpiryScan& scan) noexcept = 0;
   /// Ends it without waiting, as the user has asked.
   virtual void cut_off() noexcept = 0;
+  virtual void on_last_handle_gone() noexcept {}
   virtual void note_shown() noexcept {}
   virtual void callback_threw(OpKind kind, std::string_view what) noexcept = 0;
 

@@ -20,7 +20,7 @@ constexpr Duration pause_time = std::chrono::milliseconds(50);
 }  // namespace
 
 ListenerCore::ListenerCore(ContextCore& context, ListeningSocket socket, bool is_unix)
-    : Endpoint(context, false),
+    : Selectable(context, false),
       socket_(std::move(socket)),
       is_unix_(is_unix),
       name_(escape(address())) {}
@@ -110,6 +110,7 @@ void ListenerCore::on_connected(PipeCore& pipe) {
   connected_.push_back(&pipe);
   greeting_.erase(&pipe);
   match();
+  tell_selectors();
 }
 
 void ListenerCore::on_failed(PipeCore& pipe) noexcept {
@@ -201,6 +202,7 @@ void ListenerCore::shut_down(TimePoint /*deadline*/) noexcept {
   greeting_.clear();
   strangers_.clear();
   connected_.clear();
+  tell_selectors();
   note_finished();
 }
 

@@ -5,7 +5,8 @@
 #include <optional>
 #include <unordered_set>
 
-#include "core/pipe/context_core.h"
+#include "core/pipe/endpoint_handle.h"
+#include "core/pipe/selectable.h"
 #include "platform/socket.h"
 
 namespace tensorwire::detail {
@@ -13,7 +14,7 @@ namespace tensorwire::detail {
 class PipeCore;
 
 /// Everything behind a `Listener`. It owns each new pipe until an `accept` takes it.
-class ListenerCore final : public Endpoint {
+class ListenerCore final : public Selectable {
  public:
   /// Any thread may make one. It does nothing until `open`.
   ListenerCore(ContextCore& context, ListeningSocket socket, bool is_unix);
@@ -23,6 +24,7 @@ class ListenerCore final : public Endpoint {
   void on_connected(PipeCore& pipe);
   void on_failed(PipeCore& pipe) noexcept;
   void shut_down(TimePoint deadline) noexcept override;
+  [[nodiscard]] bool is_ready() const noexcept override { return closed_ || !connected_.empty(); }
 
   // From any thread.
 
@@ -66,24 +68,14 @@ class ListenerCore final : public Endpoint {
 };
 
 /// What the copies of one `Listener` share.
-class ListenerHandle {
+class ListenerHandle : public EndpointHandle<ListenerCore> {
  public:
-  ListenerHandle(std::shared_ptr<ContextCore> context, std::unique_ptr<ListenerCore> core) noexcept
-      : context_(std::move(context)), core_(*core.release()) {}
+  using EndpointHandle::EndpointHandle;
   ~ListenerHandle() {
-    if (!context_->inherited()) {
-      core_.stop_listening();
-      core_.drop();
+    if (!core().context().inherited()) {
+      core().stop_listening();
     }
   }
-  ListenerHandle(const ListenerHandle&) = delete;
-  ListenerHandle& operator=(const ListenerHandle&) = delete;
-
-  [[nodiscard]] ListenerCore& core() const noexcept { return core_; }
-
- private:
-  std::shared_ptr<ContextCore> context_;
-  ListenerCore& core_;
 };
 
 }  // namespace tensorwire::detail

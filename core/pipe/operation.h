@@ -23,8 +23,8 @@ struct Outcome : Waiter {
   Callback<Status>* rest = nullptr;
 };
 
-/// One call on a pipe or a listener, from its submission to its callback. It is run twice as a
-/// task: once to start it, and once to deliver its outcome.
+/// One call on a pipe, a listener or a selector, from its submission to its callback. It is run
+/// twice as a task: once to start it, and once to deliver its outcome.
 class Operation final : public Request {
  public:
   struct StopRequest {
@@ -46,6 +46,8 @@ class Operation final : public Request {
   /// Null unless the call blocks.
   Outcome* outcome = nullptr;
   Pipe pipe;
+  /// Where a selector's wait puts its keys.
+  std::vector<std::uint64_t>* ready = nullptr;
   std::optional<std::stop_callback<StopRequest>> on_stop;
   Callback<Status> on_status;
   Callback<Result<Descriptor>> on_descriptor;

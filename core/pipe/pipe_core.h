@@ -5,10 +5,11 @@
 #include <optional>
 
 #include "core/path/pipe_io.h"
-#include "core/pipe/context_core.h"
 #include "core/pipe/dialer.h"
+#include "core/pipe/endpoint_handle.h"
 #include "core/pipe/peer_timeout.h"
 #include "core/pipe/pipe_stats.h"
+#include "core/pipe/selectable.h"
 #include "core/pipe/token_issuer.h"
 #include "core/session/session.h"
 
@@ -17,7 +18,7 @@ namespace tensorwire::detail {
 class ListenerCore;
 
 /// Everything behind a `Pipe`: it gives a session its socket, its clock and its turns on the loop.
-class PipeCore final : public Endpoint, private Poller, private SessionHost, private PipeIo {
+class PipeCore final : public Selectable, private Poller, private SessionHost, private PipeIo {
  public:
   /// Any thread may make one. It does nothing until `dial` or `adopt`.
   PipeCore(ContextCore& context, std::string address, bool connecting);
@@ -30,6 +31,9 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
   void abort(Code code, std::string_view cause) noexcept;
   void shut_down(TimePoint deadline) noexcept override;
   void forget(const RegionMemory& region) noexcept override;
+  [[nodiscard]] bool is_ready() const noexcept override {
+    return ended_ || session_.has_messages();
+  }
 
   void note_shown() noexcept override { session_.note_shown(); }
 
@@ -64,6 +68,7 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
   void begin(Operation& operation) noexcept override;
   void expire(ExpiryScan& scan) noexcept override;
   void cut_off() noexcept override;
+  void on_selection_changed() noexcept override { session_.set_selected(is_selected()); }
   void callback_threw(OpKind kind, std::string_view what) noexcept override;
 
   bool poll() noexcept override;
@@ -71,7 +76,7 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
   bool arm() noexcept override;
   void disarm() noexcept override { session_.disarm(); }
   [[nodiscard]] bool is_awaited() const noexcept override {
-    return has_operations() || !session_.is_at_ease();
+    return has_operations() || is_selected() || !session_.is_at_ease();
   }
   void mute() noexcept override {
     if (socket_ != nullptr && session_.is_on_socket()) {
@@ -134,6 +139,9 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
     if (!steady_ || session_.phase() != Session::Phase::open || session_.lingering()) [[unlikely]] {
       observe_change();
     }
+    if (is_selected()) [[unlikely]] {
+      tell_selectors();
+    }
   }
   void observe_change() noexcept;
   void note_connected() noexcept;
@@ -180,23 +188,9 @@ class PipeCore final : public Endpoint, private Poller, private SessionHost, pri
 };
 
 /// What the copies of one `Pipe` share.
-class PipeHandle {
+class PipeHandle : public EndpointHandle<PipeCore> {
  public:
-  PipeHandle(std::shared_ptr<ContextCore> context, PipeCore& core) noexcept
-      : context_(std::move(context)), core_(core) {}
-  ~PipeHandle() {
-    if (!context_->inherited()) {
-      core_.drop();
-    }
-  }
-  PipeHandle(const PipeHandle&) = delete;
-  PipeHandle& operator=(const PipeHandle&) = delete;
-
-  [[nodiscard]] PipeCore& core() const noexcept { return core_; }
-
- private:
-  std::shared_ptr<ContextCore> context_;
-  PipeCore& core_;
+  using EndpointHandle::EndpointHandle;
 };
 
 }  // namespace tensorwire::detail

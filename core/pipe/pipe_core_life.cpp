@@ -35,7 +35,7 @@ Session::Setup make_setup(const Settings& settings, std::string_view address, bo
 }  // namespace
 
 PipeCore::PipeCore(ContextCore& context, std::string address, bool connecting)
-    : Endpoint(context, true),
+    : Selectable(context, true),
       loop_(context.loop()),
       address_(std::move(address)),
       session_(*this, context.incoming(), make_setup(context.settings(), address_, connecting)),

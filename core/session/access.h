@@ -7,6 +7,7 @@
 #include "tensorwire/message.h"
 #include "tensorwire/pipe.h"
 #include "tensorwire/region.h"
+#include "tensorwire/selector.h"
 
 namespace tensorwire::detail {
 
@@ -24,6 +25,12 @@ struct Access {
   }
   static Listener listener(std::shared_ptr<ListenerHandle> handle) noexcept {
     return Listener(std::move(handle));
+  }
+  static ListenerHandle* handle(const Listener& listener) noexcept {
+    return listener.handle_.get();
+  }
+  static Selector selector(std::shared_ptr<SelectorHandle> handle) noexcept {
+    return Selector(std::move(handle));
   }
   static Region region(std::shared_ptr<RegionData> data) noexcept {
     return Region(std::move(data));

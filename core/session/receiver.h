@@ -57,6 +57,8 @@ class Receiver final : private FetchOwner {
   void read_descriptor(Request& request) noexcept;
   /// The caller has a descriptor in hand, and may answer it.
   void note_shown() noexcept { ++shown_; }
+  /// While a selector has the pipe, a descriptor is taken in as soon as it comes, asked for or not.
+  void set_selected(bool selected) noexcept { selected_ = selected; }
   void read(Request& request);
   void discard(Request& request);
   void on_route(const FrameHeader& header, Bytes body);
@@ -128,6 +130,7 @@ class Receiver final : private FetchOwner {
   Status ended_;
   bool stream_ended_ = false;
   bool read_lost_ = false;
+  bool selected_ = false;
 
   /// The message whose head is arriving.
   DescriptorData* heading_ = nullptr;

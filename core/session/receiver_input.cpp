@@ -26,7 +26,8 @@ void Receiver::begin_message(const FrameHeader& header) {
 Receiver::Progress Receiver::continue_message(const FrameHeader& header, bool patient,
                                               bool& worked) {
   if (heading_ != nullptr) {
-    if (patient && askers_.empty() && ended_.ok() && (header.flags & message_flag::put) == 0) {
+    if (patient && askers_.empty() && !selected_ && ended_.ok() &&
+        (header.flags & message_flag::put) == 0) {
       return Progress::held;
     }
     if (!read_head(header, worked)) {

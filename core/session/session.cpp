@@ -127,7 +127,8 @@ void Session::begin(Request& request) {
       close_waiters_.push(request);
       break;
     case OpKind::accept:
-      refuse(request, Status(Code::invalid_argument, "a pipe cannot accept"));
+    case OpKind::select:
+      refuse(request, error(Code::invalid_argument, "a pipe cannot {}", name_of(request.kind)));
       break;
   }
 }

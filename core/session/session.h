@@ -56,9 +56,12 @@ class Session {
   /// Replaces that of the set-up, for the next connection.
   void set_nonce(const std::optional<Nonce>& nonce) noexcept { hello_.nonce = nonce; }
   void attach(Transport& socket) noexcept;
-  /// Takes any request but `accept`. What it gives to send may wait until `flush`.
+  /// Takes any request but `accept` and `select`. What it gives to send may wait until `flush`.
   void start(Request& request) noexcept;
   void note_shown() noexcept { receiver_.note_shown(); }
+  [[nodiscard]] bool has_messages() const noexcept { return receiver_.has_messages(); }
+  /// As `Receiver::set_selected`.
+  void set_selected(bool selected) noexcept { receiver_.set_selected(selected); }
   void expire(ExpiryScan& scan) noexcept;
   void close() noexcept;
   void abort(Code code, std::string_view cause) noexcept;

@@ -17,6 +17,7 @@
 #include "tensorwire/pipe.h"
 #include "tensorwire/rdma.h"
 #include "tensorwire/region.h"
+#include "tensorwire/selector.h"
 #include "tensorwire/status.h"
 
 namespace tensorwire {
@@ -84,6 +85,9 @@ class TENSORWIRE_API Context {
   /// that does not answer is tried again until then; without one, it is tried once. Several
   /// "HOST:PORT" of one listener may be joined by commas: the first to pass the handshake is taken.
   [[nodiscard]] Pipe connect(std::string_view address, const CallOptions& options = {});
+
+  /// Makes an empty selector, for this context's pipes and listeners.
+  Result<Selector> selector();
 
   /// Allocates zeroed, page-aligned memory that a peer on this host can map. A peer that has been
   /// sent a tensor from it, on this host or by RDMA, can read the whole region. A peer on this host

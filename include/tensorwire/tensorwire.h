@@ -14,5 +14,6 @@
 #include "tensorwire/pipe.h"
 #include "tensorwire/rdma.h"
 #include "tensorwire/region.h"
+#include "tensorwire/selector.h"
 #include "tensorwire/status.h"
 #include "tensorwire/tensor.h"

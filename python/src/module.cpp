@@ -7,6 +7,7 @@
 
 #include "borrow.h"
 #include "pipe_end.h"
+#include "selector.h"
 #include "tensorwire/context.h"
 
 namespace tensorwire::python {
@@ -113,6 +114,7 @@ void bind_contexts(nb::module_& module) {
           },
           nb::arg("address"), timeout)
       .def("allocate", allocate_region, nb::arg("nbytes"), nb::arg("gpu").none())
+      .def("selector", [](Context& self) { return value_of(self.selector()); })
       .def("register", register_region)
       .def("paths", [](const Context& self) { return to_list(self.paths()); })
       .def("close", &Context::close, unlocked);
@@ -130,6 +132,7 @@ NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming)
   python::bind_messages(module);
   python::bind_operations(module);
   python::bind_pipes(module);
+  python::bind_selectors(module);
   python::bind_contexts(module);
   module.def("order_gpu_work", python::order_gpu_work, nanobind::arg("tensors").none());
   module.def("seconds", python::seconds_of, nanobind::arg("timeout").none(),

@@ -307,6 +307,9 @@ void bind_steps(nb::class_<PipeEnd>& type) {
 }  // namespace
 
 void PipeEnd::note_error(nb::handle type) {
+  if (inbox.unclaimed_read() != nullptr) {
+    nb::find(*this).attr("_note_unclaimed")();
+  }
   const Code end = pipe.status().code();
   end_reported =
       end_reported ||

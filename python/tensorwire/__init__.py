@@ -25,6 +25,7 @@ from tensorwire._errors import (
     UnreachableError,
 )
 from tensorwire._pipe import Path, Pipe, Stats
+from tensorwire._selector import Selector, wait
 
 __version__: str = _core.version()
 
@@ -49,12 +50,14 @@ __all__ = [
     "Region",
     "ResourceExhaustedError",
     "RevokedError",
+    "Selector",
     "Stats",
     "Tensor",
     "TensorInfo",
     "TimedOutError",
     "UnauthenticatedError",
     "UnreachableError",
+    "wait",
 ]
 
 # Tracebacks and pickles then use the public names.

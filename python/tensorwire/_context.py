@@ -141,6 +141,7 @@ class Listener:
             finally:
                 if operation.succeeded():
                     self._unclaimed.append(self._native.accepted(operation))
+                    _process.note_unclaimed(self)
         return self._context._adopt(handle)
 
     def close(self) -> None:
@@ -153,6 +154,9 @@ class Listener:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _has_unclaimed(self) -> bool:
+        return bool(self._unclaimed)
 
     def _claim(self) -> _core.PipeHandle | None:
         try:

@@ -8,12 +8,13 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequen
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tensorwire import _core
+from tensorwire import _core, _process
 from tensorwire._arguments import Timeout
 from tensorwire._awaiting import Countdown, complete, watch
 from tensorwire._errors import Error, TimedOutError
 
 if TYPE_CHECKING:
+    from tensorwire._context import Context
     from tensorwire._core import _Bytes, _Tensors
 
 # A thread or another event loop that has the turn to receive cannot wake this loop.
@@ -78,7 +79,7 @@ class Pipe(_core.Pipe):
     raises if the close fails, unless the pipe was aborted or a call has raised that error already.
     """
 
-    def __init__(self, handle: _core.PipeHandle, max_message_bytes: int, context: object) -> None:
+    def __init__(self, handle: _core.PipeHandle, max_message_bytes: int, context: Context) -> None:
         super().__init__(handle, max_message_bytes)
         self._context = context
         self._queue: _Queue | None = None
@@ -212,6 +213,12 @@ class Pipe(_core.Pipe):
         finally:
             self._release_exposed()
 
+    def _has_unclaimed(self) -> bool:
+        return self._inbox.unclaimed_read() is not None
+
+    def _note_unclaimed(self) -> None:
+        _process.note_unclaimed(self)
+
     async def _run(self, start: Callable[..., _core.Operation], *arguments: object) -> None:
         try:
             await complete(start(*arguments))
@@ -248,6 +255,8 @@ class Pipe(_core.Pipe):
                 raise
             finally:
                 inbox.end_turn()
+                if self._has_unclaimed():
+                    self._note_unclaimed()
 
 
 async def _await_next(inbox: _core.Inbox, countdown: Countdown) -> _core.Descriptor:

@@ -1,4 +1,4 @@
-"""What a process's contexts share: the log's relay, and an orderly end at exit."""
+"""What a process's contexts share: the log's relay, unclaimed messages, and an orderly exit."""
 
 import atexit
 import os
@@ -13,11 +13,16 @@ class _Closable(Protocol):
     def close(self) -> None: ...
 
 
+class _Receiver(Protocol):
+    def _has_unclaimed(self) -> bool: ...
+
+
 class _State:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.relay: _log.Relay | None = None
         self.contexts: weakref.WeakSet[_Closable] = weakref.WeakSet()
+        self.unclaimed: weakref.WeakSet[_Receiver] = weakref.WeakSet()
 
 
 _state = _State()
@@ -33,6 +38,21 @@ def log_mailbox() -> _core.Mailbox:
 def close_at_exit(context: _Closable) -> None:
     with _state.lock:
         _state.contexts.add(context)
+
+
+def note_unclaimed(receiver: _Receiver) -> None:
+    """A call that was cut short has left it a message, or a peer, for the next call to claim."""
+    with _state.lock:
+        _state.unclaimed.add(receiver)
+
+
+def with_unclaimed() -> list[_Receiver]:
+    """Those that still have it."""
+    if not _state.unclaimed:
+        return []
+    with _state.lock:
+        _state.unclaimed = weakref.WeakSet(one for one in _state.unclaimed if one._has_unclaimed())
+        return list(_state.unclaimed)
 
 
 def _start_afresh() -> None:

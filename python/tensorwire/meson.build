@@ -9,6 +9,7 @@ package_files = [
   '_log.py',
   '_pipe.py',
   '_process.py',
+  '_selector.py',
   'py.typed',
 ]
 
@@ -31,6 +32,7 @@ python_module = python.extension_module(
   '../src/operation.cpp',
   '../src/pipe_end.cpp',
   '../src/pytorch.cpp',
+  '../src/selector.cpp',
   include_directories: private_includes,
   dependencies: [tensorwire_dep, nanobind_dep],
   link_with: nanobind_lib,

@@ -9,6 +9,7 @@ api_test = executable(
   'poll_fd_test.cpp',
   'rdma_test.cpp',
   'region_test.cpp',
+  'selector_test.cpp',
   'values_test.cpp',
   dependencies: test_support_dep,
   override_options: test_options,

@@ -58,8 +58,11 @@ struct Slices {
 
 constexpr std::array<std::size_t, 2> tensor_counts{10'000, 100'000};
 
-/// Answers each message of its first pipe with an empty one, and keeps a read pending on the rest.
-void serve(const char* transport, std::size_t idle, int address_fd) {
+/// How a server listens to its idle pipes.
+enum class Waiting { by_pending_reads, by_selector };
+
+/// Answers each message of its first pipe with an empty one.
+void serve(const char* transport, std::size_t idle, Waiting waiting, int address_fd) {
   Context context({.transports = transport});
   const Listener listener = value_of(context.listen("127.0.0.1:0"));
   const std::string address = listener.address();
@@ -68,11 +71,21 @@ void serve(const char* transport, std::size_t idle, int address_fd) {
   }
   const Pipe pipe = value_of(listener.accept());
   std::vector<Pipe> others;
-  while (others.size() < idle) {
-    others.emplace_back(value_of(listener.accept())).read_descriptor(nullptr);
+  const Selector selector = value_of(context.selector());
+  const bool selects = waiting == Waiting::by_selector;
+  if (selects) {
+    require(selector.add(pipe, idle));
   }
+  while (others.size() < idle) {
+    const Pipe& other = others.emplace_back(value_of(listener.accept()));
+    selects ? require(selector.add(other, others.size() - 1)) : other.read_descriptor(nullptr);
+  }
+  const auto next = [&] {
+    require(selects ? selector.wait().status() : Status());
+    return pipe.read_descriptor();
+  };
   Slices<Buffer> slices(0, 0);
-  while (const Result<Descriptor> descriptor = pipe.read_descriptor()) {
+  while (const Result<Descriptor> descriptor = next()) {
     const std::span<const TensorInfo> tensors = descriptor->tensors();
     if (slices.views.size() < tensors.size() || slices.views[0].length != tensors[0].length) {
       slices = Slices<Buffer>(tensors.size(), tensors[0].length);
@@ -85,7 +98,7 @@ void serve(const char* transport, std::size_t idle, int address_fd) {
 /// A server in a process of its own. Make each before any context, since it forks.
 class Server {
  public:
-  Server(const char* transport, std::size_t idle) {
+  Server(const char* transport, std::size_t idle, Waiting waiting) {
     std::array<int, 2> ends{};
     if (::pipe(ends.data()) < 0 || (pid_ = ::fork()) < 0) {
       throw std::runtime_error("cannot start a server");
@@ -93,7 +106,7 @@ class Server {
     if (pid_ == 0) {
       ::prctl(PR_SET_PDEATHSIG, SIGKILL);
       try {
-        serve(transport, idle, ends[1]);
+        serve(transport, idle, waiting, ends[1]);
       } catch (const std::exception& error) {
         std::fprintf(stderr, "server: %s\n", error.what());
       }
@@ -147,9 +160,9 @@ std::array<double, 2> compare(const std::function<double(std::size_t)>& measure)
   return {times[0][rounds / 2], times[1][rounds / 2]};
 }
 
-void report(const char* transport) {
-  const Server lone(transport, 0);
-  const Server crowded(transport, idle_pipes);
+void report(const char* transport, Waiting waiting) {
+  const Server lone(transport, 0, waiting);
+  const Server crowded(transport, idle_pipes, waiting);
   Context lone_context({.transports = transport});
   Context crowded_context({.transports = transport});
   const std::array pipes{lone.connect(lone_context), crowded.connect(crowded_context)};
@@ -161,8 +174,13 @@ void report(const char* transport) {
   const Slices<Tensor> one(1, ping_bytes);
   const auto ping = compare(
       [&](std::size_t which) { return round_trip(pipes[which], one.views, pings_per_round); });
-  std::printf("%s: round trip of %zu B: %.2f us alone, %.2f us among %zu idle pipes (%.2fx)\n",
-              transport, ping_bytes, ping[0] * 1e6, ping[1] * 1e6, idle_pipes, ping[1] / ping[0]);
+  std::printf("%s: round trip of %zu B%s: %.2f us alone, %.2f us among %zu idle pipes (%.2fx)\n",
+              transport, ping_bytes, waiting == Waiting::by_selector ? " through a selector" : "",
+              ping[0] * 1e6, ping[1] * 1e6, idle_pipes, ping[1] / ping[0]);
+  std::fflush(stdout);
+  if (waiting == Waiting::by_selector) {
+    return;
+  }
 
   for (const std::size_t tensor_bytes : tensor_sizes) {
     const Slices<Tensor> slices(tensor_counts.back(), tensor_bytes);
@@ -184,8 +202,10 @@ int main() {
   files.rlim_cur = files.rlim_max;
   ::setrlimit(RLIMIT_NOFILE, &files);
   try {
-    report("tcp");
-    report("shm");
+    for (const char* transport : {"tcp", "shm"}) {
+      report(transport, Waiting::by_pending_reads);
+      report(transport, Waiting::by_selector);
+    }
   } catch (const std::exception& error) {
     std::fprintf(stderr, "scale: %s\n", error.what());
     return EXIT_FAILURE;
