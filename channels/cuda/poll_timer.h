@@ -7,7 +7,7 @@
 
 namespace tensorwire::detail {
 
-/// Has a instance's `work` called in about a millisecond, for what no descriptor announces.
+/// Has a path's `work` called in about a millisecond, for what no descriptor announces.
 class PollTimer {
  public:
   explicit PollTimer(PathHost& host) noexcept : host_(host) {}

@@ -120,13 +120,16 @@ void Driver::release(bool leading) noexcept {
     const Bell* bell = nullptr;
     bool restart = false;
     if ((next & led) != 0) {
+      if ((state & embedded) != 0) {
+        poll_fd_.stop_alarm();
+      }
       // The leader sleeps, on what it knew when it last held the loop.
       if (leader_->done() || loop_.has_callbacks() || !loop_.arm_all() ||
           loop_.reactor().changes() != changes_seen_by_leader_) {
         bell = &leader_bell_;
       }
     } else if ((state & embedded) != 0 && !threaded_) {
-      poll_fd_.arm();
+      bell = poll_fd_.arm() ? nullptr : &thread_bell_;
     } else if (threaded_ && (state & summoned) == 0) {
       if (!thread_runs_) {
         restart = loop_.has_callbacks();

@@ -120,8 +120,9 @@ class Driver {
   void finish(Waiter& waiter) noexcept;
   /// Drives the loop until a callback has run or `until`, and gives how many ran.
   std::size_t poll(TimePoint until) noexcept;
-  /// Takes in what has arrived, unless another thread is doing so. It runs no callback.
-  void catch_up() noexcept;
+  /// Takes in what has arrived, if `hold` is the caller's own. It runs no callback. Unless it is
+  /// `thorough`, it leaves the sockets alone if they have just been checked.
+  void catch_up(Hold hold, bool thorough) noexcept;
   /// For poll mode. From now on, the descriptor is readable whenever `poll` has something to do.
   Result<int> open_poll_fd();
 

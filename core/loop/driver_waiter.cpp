@@ -100,13 +100,11 @@ void Driver::lead(Waiter& waiter) noexcept {
   threaded_ = threaded_ || retired_;
 }
 
-void Driver::catch_up() noexcept {
-  const Hold hold = enter(false);
-  if (hold == Hold::visitor) {
-    loop_.check_sockets(Clock::now());
+void Driver::catch_up(Hold hold, bool thorough) noexcept {
+  if (hold == Hold::visitor || hold == Hold::leader) {
+    thorough ? loop_.check_sockets(Clock::now()) : loop_.check_sockets_if_due(Clock::now());
     loop_.turn(false);
   }
-  leave(hold);
 }
 
 void Driver::lead_once() noexcept {

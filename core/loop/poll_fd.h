@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "core/loop/loop.h"
 #include "platform/epoll_set.h"
 #include "platform/wait.h"
@@ -21,15 +23,24 @@ class PollFd {
   }
   [[nodiscard]] int get() const noexcept { return events_.fd().get(); }
 
-  /// For the loop's holder, as it leaves the loop with nobody to turn it.
-  void arm() noexcept {
+  /// For the loop's holder, as it leaves the loop with nobody to turn it. If this gives false,
+  /// there is work, and the bell must ring once the loop is free: a `poll` before that would clear
+  /// it.
+  [[nodiscard]] bool arm() noexcept {
     if (!loop_.prepare_sleep()) {
-      return bell_.ring();
+      return false;
     }
     const Reactor& reactor = loop_.reactor();
     if (std::exchange(changes_seen_, reactor.changes()) != reactor.changes() ||
         events_.alarm() <= Clock::now()) {
       events_.set_alarm(reactor.next_timer());
+    }
+    return true;
+  }
+  /// For the loop's holder, while a blocked thread keeps the timers.
+  void stop_alarm() noexcept {
+    if (std::exchange(changes_seen_, std::nullopt)) {
+      events_.set_alarm(never);
     }
   }
 
@@ -37,7 +48,8 @@ class PollFd {
   Loop& loop_;
   const Bell& bell_;
   EpollSet events_;
-  std::uint64_t changes_seen_ = 0;
+  /// Empty while the alarm is off.
+  std::optional<std::uint64_t> changes_seen_;
 };
 
 }  // namespace tensorwire::detail

@@ -28,12 +28,23 @@ Status change(detail::SelectorHandle* handle, const Member& member,
     return {Code::invalid_argument,
             "a selector takes only the pipes and listeners of its own context"};
   }
+  if (key && selector.is_closed()) {
+    return detail::SelectorCore::closed_status();
+  }
   selector.context().driver().submit(detail::make_task([&selector, &endpoint, key] {
     key ? selector.add(endpoint, *key) : selector.remove(endpoint);
   }));
   return {};
 } catch (const std::bad_alloc&) {
   return detail::out_of_memory();
+}
+
+/// It looks at the pipes first, so that one which stays ready does not hide the others.
+detail::Submission begin_wait(detail::SelectorCore& selector, bool blocking,
+                              const CallOptions& options) {
+  const detail::Entry entry(selector, blocking);
+  entry.catch_up(!options.deadline.never() && options.deadline.time() <= detail::Clock::now());
+  return {selector, entry, detail::OpKind::select, options};
 }
 
 }  // namespace
@@ -61,8 +72,7 @@ void Selector::wait(Callback<Result<Keys>> callback, const CallOptions& options)
                                 callback = std::move(callback)](const Status& status) mutable {
     callback(status ? Result<Keys>(std::move(*keys)) : Result<Keys>(status));
   };
-  detail::Submission submission(handle_->core(), {handle_->core(), false}, detail::OpKind::select,
-                                options);
+  detail::Submission submission = begin_wait(handle_->core(), false, options);
   submission.operation().ready = ready;
   submission.operation().on_status = std::move(on_status);
   submission.send();
@@ -75,12 +85,8 @@ Result<Keys> Selector::wait(const CallOptions& options) const try {
   if (detail::Loop::in_callback() != nullptr) {
     return detail::blocked_in_callback("wait");
   }
-  if (!options.deadline.never() && options.deadline.time() <= detail::Clock::now()) {
-    handle_->core().context().driver().catch_up();
-  }
   Keys keys;
-  detail::Submission submission(handle_->core(), {handle_->core(), true}, detail::OpKind::select,
-                                options);
+  detail::Submission submission = begin_wait(handle_->core(), true, options);
   submission.operation().ready = &keys;
   if (Status status = submission.wait(); !status) {
     return status;
@@ -92,7 +98,7 @@ Result<Keys> Selector::wait(const CallOptions& options) const try {
 
 void Selector::close() const {
   if (detail::is_usable(handle_)) {
-    handle_->core().request_cut_off();
+    handle_->core().request_close();
   }
 }
 

@@ -108,15 +108,14 @@ void SelectorCore::callback_threw(OpKind kind, std::string_view what) noexcept {
   context().log(LogLevel::error, failure.message());
 }
 
-void SelectorCore::shut_down(TimePoint /*deadline*/) noexcept {
-  end(Status(Code::closed, "the selector, or its context, has been closed"));
-}
+void SelectorCore::shut_down(TimePoint /*deadline*/) noexcept { end(closed_status()); }
 
 void SelectorCore::end(const Status& status) noexcept {
   if (!ended_.ok()) {
     return;
   }
   ended_ = status;
+  closed_ = true;
   while (!members_.empty()) {
     remove(*members_.begin()->first);
   }

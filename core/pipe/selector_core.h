@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <list>
 #include <unordered_map>
 
@@ -20,6 +21,17 @@ class SelectorCore final : public Endpoint {
   void remove(Selectable& endpoint) noexcept;
   void note_ready(Selectable& endpoint) noexcept;
   void shut_down(TimePoint deadline) noexcept override;
+
+  // From any thread.
+
+  void request_close() noexcept {
+    closed_ = true;
+    request_cut_off();
+  }
+  [[nodiscard]] bool is_closed() const noexcept { return closed_; }
+  static Status closed_status() noexcept {
+    return {Code::closed, "the selector, or its context, has been closed"};
+  }
 
  private:
   struct Member {
@@ -46,6 +58,7 @@ class SelectorCore final : public Endpoint {
   Queue<Operation> waits_;
   /// Why it has ended, once it has.
   Status ended_;
+  std::atomic<bool> closed_ = false;
   RequestedTask<SelectorCore, &SelectorCore::answer_waits> answer_task_{*this};
 };
 

@@ -21,6 +21,7 @@ class Entry {
     return hold_ != Driver::Hold::none && !gpu::in_use() && !options.stop.stop_requested() &&
            (options.deadline.never() || Clock::now() < options.deadline.time());
   }
+  void catch_up(bool thorough) const noexcept { driver_.catch_up(hold_, thorough); }
   void leave() const noexcept { driver_.leave(hold_); }
   void leave_unblocked(bool tend) const noexcept { driver_.leave_unblocked(hold_, tend); }
 

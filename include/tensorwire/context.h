@@ -103,10 +103,11 @@ class TENSORWIRE_API Context {
   /// error in thread mode, and inside a callback.
   Result<std::size_t> poll(Deadline deadline = std::chrono::seconds(0));
 
-  /// In poll mode, a descriptor for your own epoll, libuv or other loop: call `poll()` whenever it
+  /// In poll mode, a descriptor for an event loop of your own: call `poll()` whenever it
   /// is readable, and at no other time is that needed. Watch it level-triggered, and neither read
   /// nor close it. It is the same each time, and lasts as long as this `Context`. Once it has been
-  /// asked for, a call outside a callback costs a little more.
+  /// asked for, a call outside a callback costs a little more. While another thread turns the loop
+  /// or runs a callback, it may be readable with nothing for you to do.
   Result<int> poll_fd();
 
   /// Every transport and channel of this build: available here, or why not.

@@ -21,8 +21,9 @@ class SelectorHandle;
 /// idle ones. It comes from `Context::selector`.
 ///
 /// A member is *ready* while it has a message that no `read` or `discard` has answered, while it
-/// has a peer to accept, and once it has ended. So remove one that has ended. A selector keeps no
-/// member alive, and one whose last handle has gone leaves by itself.
+/// has a peer to accept, and once it has ended. So remove one that has ended. A message counts from
+/// its descriptor on, so its `read` may still wait for the sender. A selector keeps no member
+/// alive, and one whose last handle has gone leaves by itself.
 ///
 /// Threads, callbacks, copies and empty handles behave as `Pipe`'s.
 class TENSORWIRE_API Selector {
@@ -44,8 +45,8 @@ class TENSORWIRE_API Selector {
   void wait(Callback<Result<std::vector<Key>>> callback, const CallOptions& options = {}) const;
   Result<std::vector<Key>> wait(const CallOptions& options = {}) const;
 
-  /// Pending and later waits end with `closed`, as they do when the last copy or the context goes.
-  /// The members go on.
+  /// Pending waits, and later calls of `wait` and `add`, end with `closed`, as they do when the
+  /// last copy or the context goes. The members go on.
   void close() const;
 
  private:

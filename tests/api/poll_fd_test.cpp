@@ -1,11 +1,13 @@
 // A context in poll mode inside the user's own loop, which polls only when the descriptor says so.
 
 #include <poll.h>
+#include <sched.h>
 
 #include <thread>
 
 #include "support/loopback.h"
 #include "support/route.h"
+#include "support/system.h"
 
 namespace tensorwire::test {
 namespace {
@@ -116,6 +118,32 @@ TEST_P(PollFd, WakesForADeadlineAndForAnotherThreadsStopRequest) {
   EXPECT_LT(settle(), 20);
   const std::jthread other([&] { source.request_stop(); });
   EXPECT_TRUE(fails_with(run_until(stopped), Code::cancelled));
+}
+
+TEST_P(PollFd, WakesForEachCallbackOfAnotherThreadsCalls) {
+  // On one core, the loop's thread runs as soon as it is woken, while the caller is still inside.
+  cpu_set_t usual;
+  cpu_set_t one;
+  checked(::sched_getaffinity(0, sizeof usual, &usual), "sched_getaffinity");
+  CPU_ZERO(&one);
+  CPU_SET(::sched_getcpu(), &one);
+  checked(::sched_setaffinity(0, sizeof one, &one), "sched_setaffinity");
+  for (int round = 0; round < 50; ++round) {
+    const Pending write;
+    const std::jthread other([&] { pipe.write({}, write.callback()); });
+    EXPECT_TRUE(is_ok(run_until(write)));
+  }
+  checked(::sched_setaffinity(0, sizeof usual, &usual), "sched_setaffinity");
+}
+
+TEST_P(PollFd, StaysQuietWhileAnotherThreadIsInABlockingCall) {
+  const Pending timed;
+  pipe.read_descriptor(timed.callback<Result<Descriptor>>(), briefly());
+  const std::jthread other([&] { EXPECT_TRUE(is_ok(pipe.read_descriptor(patiently()).status())); });
+  EXPECT_TRUE(fails_with(timed.wait(), Code::timed_out));
+  // It may be readable for as long as the other thread is awake.
+  EXPECT_TRUE(eventually([&] { return settle() == 0; }));
+  require(peer.write({"enough"}, patiently()), "write");
 }
 
 TEST(PollFdOfAContext, NeedsPollModeAndAnOpenContext) {

@@ -124,6 +124,28 @@ TEST_P(Selecting, AMemberOfTwoOutlivesEither) {
   take(0);
 }
 
+TEST(Selector, OneReadyMemberDoesNotHideAnotherThatHasJustBeenWrittenTo) {
+  Context context({.mode = Mode::poll, .transports = "shm"});
+  const Listener listener = *context.listen("127.0.0.1:0");
+  const Selector selector = *context.selector();
+  const Pipe client = context.connect(listener.address());
+  const Pipe server = *listener.accept(patiently());
+  require(selector.add(client, 0), "add");
+  require(selector.add(server, 1), "add");
+  require(server.write({"stays unread"}, patiently()), "write");
+  ASSERT_EQ(*selector.wait(patiently()), Keys{0});
+  require(client.write({"news"}, patiently()), "write");
+  const Pending both;
+  selector.wait(
+      [finish = both.callback()](const Result<Keys>& keys) mutable {
+        EXPECT_EQ(*keys, (Keys{0, 1}));
+        finish(Status());
+      },
+      {std::chrono::seconds(0)});
+  require(context.poll().status(), "poll");
+  EXPECT_TRUE(both.done());
+}
+
 TEST(Selector, ACallbackHearsOfAMemberThatIsAddedMeanwhile) {
   Loopback ends;
   const Selector selector = *ends.server_context.selector();
@@ -162,6 +184,8 @@ TEST(Selector, RefusesWhatIsEmptyOrOfAnotherContext) {
   EXPECT_TRUE(fails_with(selector.add(ends.client, 0), Code::invalid_argument, {"own context"}));
   EXPECT_TRUE(fails_with(selector.add(Listener(), 0), Code::invalid_argument, {"Listener"}));
   EXPECT_TRUE(fails_with(Selector().add(ends.server, 0), Code::invalid_argument, {"Selector"}));
+  selector.close();
+  EXPECT_TRUE(fails_with(selector.add(ends.server, 0), Code::closed));
   EXPECT_TRUE(fails_with(Selector().wait().status(), Code::invalid_argument, {"Selector"}));
 }
 
