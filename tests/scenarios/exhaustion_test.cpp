@@ -82,6 +82,8 @@ class Life {
     near_options_.log_level = far_options_.log_level = LogLevel::debug;
     near_options_.log_sink = far_options_.log_sink = [](LogLevel, std::string_view) {};
     far_options_.mode = Mode::thread;
+    // Each further lane would repeat the first one's allocations.
+    near_options_.lanes = 1;
     address_.reserve(64);
   }
 
