@@ -1,5 +1,7 @@
 #include "tensorwire/context.h"
 
+#include <functional>
+
 #include "core/pipe/listener_core.h"
 #include "core/pipe/pipe_core.h"
 #include "core/pipe/selector_core.h"
@@ -7,6 +9,21 @@
 #include "core/session/access.h"
 
 namespace tensorwire {
+
+namespace {
+
+/// Gives a new endpoint its handle, and has the loop call `open(endpoint)`. All that can throw
+/// comes before the handle owns it.
+template <typename Handle, typename Core, typename Open>
+std::shared_ptr<Handle> launch(const std::shared_ptr<detail::ContextCore>& context,
+                               std::unique_ptr<Core> core, Open open) {
+  auto opening = detail::make_task([endpoint = core.get(), open] { std::invoke(open, *endpoint); });
+  auto handle = std::make_shared<Handle>(context, std::move(core));
+  context->driver().submit(std::move(opening));
+  return handle;
+}
+
+}  // namespace
 
 Context::Context(ContextOptions options) : core_(detail::ContextCore::create(options)) {}
 
@@ -44,10 +61,8 @@ Result<Listener> Context::listen(std::string_view address) try {
   }
   auto listener =
       std::make_unique<detail::ListenerCore>(*core_, std::move(*socket), !parsed->path.empty());
-  auto opening = detail::make_task([core = listener.get()] { core->open(); });
-  auto handle = std::make_shared<detail::ListenerHandle>(core_, std::move(listener));
-  core_->driver().submit(std::move(opening));
-  return detail::Access::listener(std::move(handle));
+  return detail::Access::listener(
+      launch<detail::ListenerHandle>(core_, std::move(listener), &detail::ListenerCore::open));
 } catch (const std::bad_alloc&) {
   return detail::out_of_memory();
 }
@@ -57,10 +72,8 @@ Pipe Context::connect(std::string_view address, const CallOptions& options) {
     return {};
   }
   auto pipe = std::make_unique<detail::PipeCore>(*core_, std::string(address), true);
-  auto dialling = detail::make_task([core = pipe.get(), options] { core->dial(options); });
-  auto handle = std::make_shared<detail::PipeHandle>(core_, std::move(pipe));
-  core_->driver().submit(std::move(dialling));
-  return detail::Access::pipe(std::move(handle));
+  return detail::Access::pipe(launch<detail::PipeHandle>(
+      core_, std::move(pipe), [options](detail::PipeCore& core) { core.dial(options); }));
 }
 
 Result<Selector> Context::selector() try {
@@ -68,10 +81,8 @@ Result<Selector> Context::selector() try {
     return usable;
   }
   auto selector = std::make_unique<detail::SelectorCore>(*core_);
-  auto opening = detail::make_task([core = selector.get()] { core->open(); });
-  auto handle = std::make_shared<detail::SelectorHandle>(core_, std::move(selector));
-  core_->driver().submit(std::move(opening));
-  return detail::Access::selector(std::move(handle));
+  return detail::Access::selector(
+      launch<detail::SelectorHandle>(core_, std::move(selector), &detail::SelectorCore::open));
 } catch (const std::bad_alloc&) {
   return detail::out_of_memory();
 }

@@ -6,6 +6,7 @@ scenarios_test = executable(
   'ended_test.cpp',
   'failure_test.cpp',
   'footprint_test.cpp',
+  'fork_test.cpp',
   'idle_test.cpp',
   'strangers_test.cpp',
   'training_test.cpp',
