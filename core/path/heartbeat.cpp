@@ -62,7 +62,7 @@ void Heartbeat::send_receipts() noexcept {
   std::array<epoll_event, 64> events{};
   for (const epoll_event& event : events_.take_events(events)) {
     if (auto* target = static_cast<Target*>(event.data.ptr)) {
-      target->send_receipt();
+      target->on_input_end();
     }
   }
 }

@@ -18,7 +18,7 @@ class Heartbeat {
    public:
     virtual void beat() noexcept = 0;
     /// The peer has ended its output, so all that it sent is in this host.
-    virtual void send_receipt() noexcept = 0;
+    virtual void on_input_end() noexcept = 0;
 
    protected:
     ~Target() = default;

@@ -167,6 +167,7 @@ void Session::advance_close() {
   }
   if (closing_ == Closing::finishing) {
     output_.control({.type = FrameType::close});
+    link_.socket().begin_closing();
     closing_ = Closing::queued;
   }
   pump_output();

@@ -71,6 +71,9 @@ class Transport {
   virtual void hold_beats(bool /*held*/) {}
   /// Sends a receipt at once; or else ends the stream, if it is inside a frame or has no room.
   virtual void send_receipt() {}
+  /// The `close` frame is next, so only the loop may send a receipt from now on. One that followed
+  /// that frame would never be read, and would turn the peer's clean end into a reset.
+  virtual void begin_closing() {}
   /// Nothing more is written, heartbeats included. With `show`, the peer sees the stream end, while
   /// input goes on. Gives false, having done nothing, while it still holds bytes back.
   virtual bool end_output(bool /*show*/) { return true; }

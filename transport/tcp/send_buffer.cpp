@@ -109,8 +109,24 @@ void SendBuffer::beat() noexcept {
   }
 }
 
+void SendBuffer::begin_closing() noexcept {
+  const std::lock_guard lock(mutex_);
+  closing_ = true;
+}
+
+void SendBuffer::on_input_end() noexcept {
+  const std::lock_guard lock(mutex_);
+  if (!closing_) {
+    confirm();
+  }
+}
+
 void SendBuffer::send_receipt() noexcept {
   const std::lock_guard lock(mutex_);
+  confirm();
+}
+
+void SendBuffer::confirm() noexcept {
   if (std::exchange(stopped_, true)) {
     return;
   }

@@ -31,12 +31,15 @@ class SendBuffer final : public Heartbeat::Target {
   void hold_beats() noexcept;
   void release_beats(bool drained) noexcept;
   void stop_beats() noexcept;
+  /// As `Transport::send_receipt` and `Transport::begin_closing`.
+  void send_receipt() noexcept;
+  void begin_closing() noexcept;
   /// The kernel reports a broken connection once, and after that only its end. This is the `errno`
   /// if a heartbeat or a receipt was the one to be told, and otherwise 0.
   [[nodiscard]] int error_taken() noexcept;
 
   void beat() noexcept override;
-  void send_receipt() noexcept override;
+  void on_input_end() noexcept override;
 
  private:
   /// Outlasts a thousand time-outs for which the loop is not turned, and is quick to copy.
@@ -46,6 +49,7 @@ class SendBuffer final : public Heartbeat::Target {
 
   void drop_front(std::size_t count) noexcept;
   void push_reserve(std::size_t count) noexcept;
+  void confirm() noexcept;
   bool send_beat(std::uint16_t flags) noexcept;
 
   const Fd& socket_;
@@ -58,6 +62,7 @@ class SendBuffer final : public Heartbeat::Target {
   bool between_frames_ = false;
   bool held_ = false;
   bool stopped_ = false;
+  bool closing_ = false;
   int error_taken_ = 0;
   std::size_t reserved_ = 0;
   std::array<std::byte, reserve_bytes> reserve_;

@@ -49,6 +49,7 @@ class StreamSocket final : public SocketTransport {
   Status start_beating(Duration interval, bool gives_receipts) override {
     return io_.heartbeat().add(send_buffer_, fd_, interval, gives_receipts);
   }
+  void begin_closing() override { send_buffer_.begin_closing(); }
   void send_receipt() override { send_buffer_.send_receipt(); }
   bool end_output(bool show) override {
     flush();
