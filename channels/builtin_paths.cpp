@@ -8,6 +8,7 @@
 #include "channels/local/local.h"
 #include "channels/mapped/mapped.h"
 #include "channels/stream/stream.h"
+#include "core/path/path_set.h"
 #include "transport/shared/local_peer.h"
 #include "transport/shared/rails/rdma_paths.h"
 #include "transport/shm/shm.h"

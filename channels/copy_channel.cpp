@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "core/path/path_set.h"
+
 namespace tensorwire::detail {
 namespace {
 
@@ -10,13 +12,12 @@ constexpr std::size_t bytes_per_turn = std::size_t{2} << 20;
 
 }  // namespace
 
-void CopyChannel::fetch(Transfer& target) noexcept {
-  target.moved = 0;
-  targets_.push(target);
-  host().want_work();
+void CopyChannel::fetch(std::span<Transfer> targets) noexcept {
+  targets_.push(targets);
+  host().wake();
 }
 
-bool CopyChannel::work() {
+Turn CopyChannel::work() {
   while (!targets_.empty() && targets_.first()->abandoned()) {
     Transfer& target = *targets_.pop();
     target.owner->fetched(target, {});
@@ -32,15 +33,14 @@ bool CopyChannel::work() {
                        length, target->passes_cache()};
     room -= length;
   }
-  if (count == 0) {
-    return false;
+  // A notice on its way may be that of these very bytes, which would then be the sender's again.
+  if (count == 0 || peer_ended_ ||
+      board(!host().connecting()).notices.load() > host().paths().notices_received()) {
+    return Turn::idle;
   }
   std::string failure;
   const std::size_t copied = copy({slices.data(), count}, failure);
-  if (std::exchange(peer_ended_, false)) {
-    return false;
-  }
-  if (copied == 0 && !host().fault()) {
+  if (copied == 0 && !host().fault() && !peer_ended_) {
     Transfer& target = *targets_.pop();
     target.owner->fetched(target, Status(Code::unreachable, failure));
   }
@@ -52,7 +52,7 @@ bool CopyChannel::work() {
       target.owner->fetched(target, {});
     }
   }
-  return !targets_.empty();
+  return targets_.empty() ? Turn::idle : Turn::busy;
 }
 
 void CopyChannel::stop() noexcept {
@@ -61,15 +61,22 @@ void CopyChannel::stop() noexcept {
   }
 }
 
-void CopyChannel::note_revoked() {
-  // A close does not wait for the peer's gets, so messages and its frame may still be on their way.
-  // The get waits for the stream to end the pipe.
-  if (const Request* call = targets_.first()->request;
-      call != nullptr && call->kind == OpKind::get) {
-    peer_ended_ = true;
-    return;
+// Each end writes to its own board and then reads the other's, so one of them sees the other. Not
+// by plain loads, which the copy's own loads could pass.
+
+Withdrawal CopyChannel::withdraw(Transfer& source, std::uint64_t notice) {
+  board(host().connecting()).notices.exchange(notice);
+  const std::uint64_t unjudged = board(!host().connecting()).unjudged.fetch_or(0);
+  return source.batch != nullptr && source.batch->id >= unjudged ? Withdrawal::certain
+                                                                 : Withdrawal::unsure;
+}
+
+std::uint64_t CopyChannel::notices_due(const Batch& batch) {
+  if (std::atomic<std::uint64_t>& unjudged = board(host().connecting()).unjudged;
+      batch.is_message() && batch.id >= unjudged.load()) {
+    unjudged.exchange(batch.id + 1);
   }
-  host().fault().raise(Code::peer_lost, "the peer was lost, or took its tensor back, in mid-read");
+  return board(!host().connecting()).notices.fetch_or(0);
 }
 
 }  // namespace tensorwire::detail

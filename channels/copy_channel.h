@@ -3,19 +3,25 @@
 #include <span>
 
 #include "core/base/queue.h"
-#include "core/path/path.h"
+#include "core/path/channel.h"
 
 namespace tensorwire::detail {
 
-/// A channel whose receiver copies the bytes itself, on the loop, a slice at a time.
-class CopyChannel : public Channel {
+/// A channel whose receiver copies the bytes itself, on the loop, a slice at a time. The sender
+/// cannot see that happen, so it takes an offer back by posting the notice on its board, at which
+/// the receiver looks after the copy.
+class CopyChannel : public Channel, public Revocable {
  public:
-  using Channel::Channel;
+  explicit CopyChannel(PathHost& host)
+      : Channel(host, {.spares_sender = true, .withdraws_messages = true}) {}
 
-  void fetch(Transfer& target) noexcept final;
-  [[nodiscard]] bool spares_sender() const noexcept final { return true; }
-  bool work() final;
+  void fetch(std::span<Transfer> targets) noexcept final;
+  Turn work() final;
   void stop() noexcept override;
+
+  bool share(Transfer& source, ByteBuffer& to) override { return offer(source, to); }
+  Withdrawal withdraw(Transfer& source, std::uint64_t notice) override;
+  std::uint64_t notices_due(const Batch& batch) override;
 
  protected:
   /// Part of a fetch: `length` bytes, from `offset` into what `offer` describes.
@@ -29,11 +35,13 @@ class CopyChannel : public Channel {
   static constexpr std::size_t max_slices = 64;
 
   /// Copies slices from the first on, and gives how many are whole and good. If that is none, it
-  /// has called `note_revoked`, raised the fault, or set `failure` to why another channel should
+  /// has called `note_peer_ended`, raised the fault, or set `failure` to why another channel should
   /// try.
   virtual std::size_t copy(std::span<const Slice> slices, std::string& failure) = 0;
-  /// The peer has ended the pipe or died. Unless the fetch is a get's, this raises the fault.
-  void note_revoked();
+  /// The board of the end that dialled, or of the other.
+  [[nodiscard]] virtual NoticeBoard& board(bool connecting) const noexcept = 0;
+  /// The peer has ended the pipe or died. Its last frames tell which, so the fetches wait for them.
+  void note_peer_ended() noexcept { peer_ended_ = true; }
 
  private:
   Queue<Transfer> targets_;

@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/base/handle_table.h"
-#include "core/path/path.h"
+#include "channels/handle_table.h"
+#include "core/path/channel.h"
 
 namespace tensorwire::detail {
 
@@ -32,8 +32,10 @@ class SourceTable {
   }
 
   /// Gives the start of a covered range, or null if its source has been withdrawn.
-  const std::byte* begin_pull(std::uint64_t handle, std::uint64_t offset) noexcept {
+  const std::byte* begin_pull(std::uint64_t handle, std::uint64_t offset,
+                              std::uint64_t length) noexcept {
     Source& source = *sources_.find(handle);
+    source.pulled += length;
     ++source.pulls;
     return source.data != nullptr ? source.data + offset : nullptr;
   }
@@ -42,8 +44,12 @@ class SourceTable {
     return sources_.find(source.handle)->pulls != 0;
   }
 
-  /// Pulls that have begun still refer to the memory.
-  void withdraw(const Transfer& source) noexcept { sources_.find(source.handle)->data = nullptr; }
+  /// Pulls that have begun still refer to the memory. Gives whether some of it was never pulled.
+  bool withdraw(const Transfer& offered) noexcept {
+    Source& source = *sources_.find(offered.handle);
+    source.data = nullptr;
+    return source.pulled < source.length;
+  }
   void remove(const Transfer& source) noexcept { sources_.remove(source.handle); }
 
  private:
@@ -51,6 +57,7 @@ class SourceTable {
     const std::byte* data;
     std::size_t length;
     std::size_t pulls = 0;
+    std::uint64_t pulled = 0;
   };
 
   HandleTable<Source> sources_;

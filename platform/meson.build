@@ -5,6 +5,8 @@ library_sources += files(
   'epoll_set.cpp',
   'error.cpp',
   'fork.cpp',
+  'heartbeat.cpp',
+  'host_memory.cpp',
   'interfaces.cpp',
   'mapping.cpp',
   'shared_library.cpp',

@@ -84,7 +84,7 @@ configure_sanitized() {
   # instrumented code gives false ones.
   unity_size=$(if_brief "$one_unit") configure "$build_root/$1" "${@:3}" -Doptimization=0 \
     -Ddebug=false "-Db_sanitize=$2" -Db_lundef=false \
-    '-Dcpp_args=-g1 -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS'
+    '-Dcpp_args=-g1 -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS -DTENSORWIRE_ASSERTIONS'
   # The optimised build runs the long searches.
   export TENSORWIRE_TEST_SEEDS=${TENSORWIRE_TEST_SEEDS:-40}
 }

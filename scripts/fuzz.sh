@@ -14,7 +14,7 @@ build_fuzzer() {
   mkdir -p "$fuzz_root"
   (
     cd "$root" || exit
-    printf '#include "%s"\n' core/{wire,session}/*.cpp core/path/{path_set,request}.cpp \
+    printf '#include "%s"\n' core/{wire,session}/*.cpp core/path/path_set.cpp \
       core/base/status.cpp platform/{copy,error,cuda_absent}.cpp channels/copy_channel.cpp \
       channels/stream/stream.cpp transport/shm/ring.cpp >"$fuzz_root/library.new"
     printf '#include "%s"\n' tests/fuzz/*.cpp >"$fuzz_root/targets.new"
@@ -26,7 +26,8 @@ build_fuzzer() {
 sanitizers = -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all
 rule compile
   command = clang++ -std=c++20 -O1 -gline-tables-only -fno-omit-frame-pointer \$sanitizers \$
-      -D_GLIBCXX_ASSERTIONS -I'$root' -I'$root/include' $(pkg-config --cflags "${modules[@]}") \$
+      -D_GLIBCXX_ASSERTIONS -DTENSORWIRE_ASSERTIONS \$
+      -I'$root' -I'$root/include' $(pkg-config --cflags "${modules[@]}") \$
       '-DTENSORWIRE_VERSION=""' -MD -MF \$out.d -c \$in -o \$out
   depfile = \$out.d
   deps = gcc

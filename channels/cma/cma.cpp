@@ -5,6 +5,7 @@
 #include <cerrno>
 
 #include "channels/copy_channel.h"
+#include "core/path/path_set.h"
 #include "transport/shared/local_peer.h"
 
 namespace tensorwire::detail {
@@ -60,8 +61,8 @@ class Cma final : public CopyChannel {
       return Fit::unable;
     }
     // Two cores copying through a ring beat one that must also pin each page.
-    return source.region != nullptr || host().transport() != PathId::shm ? Fit::fetched
-                                                                         : Fit::last_resort;
+    return source.region != nullptr || host().paths().transport() != PathId::shm ? Fit::fetched
+                                                                                 : Fit::last_resort;
   }
 
   bool offer(Transfer& source, ByteBuffer& to) override {
@@ -73,10 +74,6 @@ class Cma final : public CopyChannel {
   bool share(Transfer& source, ByteBuffer& to) override {
     return host().named() && offer(source, to);
   }
-  void withdraw(Transfer& /*source*/, std::uint64_t notice) override {
-    local_peer_.post_notice(notice);
-  }
-  std::uint64_t notices_due() override { return local_peer_.peer_notices(); }
 
   [[nodiscard]] bool check(Bytes offer, std::uint64_t length) const noexcept override {
     ByteReader reader(offer);
@@ -110,6 +107,10 @@ class Cma final : public CopyChannel {
     return mark == peer_mark_ ? 0 : ESRCH;
   }
 
+  [[nodiscard]] NoticeBoard& board(bool connecting) const noexcept override {
+    return local_peer_.board(connecting);
+  }
+
   std::size_t copy(std::span<const Slice> slices, std::string& failure) override {
     int number = read(slices);
     // Some memory, such as a device's, cannot be read this way. That fails its own tensor alone.
@@ -118,7 +119,7 @@ class Cma final : public CopyChannel {
       number = read(slices);
     }
     if (local_peer_.revoked() || number == ESRCH) {
-      note_revoked();
+      note_peer_ended();
       return 0;
     }
     if (number == 0) {

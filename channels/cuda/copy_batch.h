@@ -6,6 +6,11 @@
 
 namespace tensorwire::detail {
 
+/// A failure of the driver, as the outcome of one message.
+inline Status as_device_error(const Status& status) {
+  return status.ok() ? status : Status(Code::device_error, status.message());
+}
+
 /// Copies in one direction on one device, which share the event that tells when all have ended.
 class CopyBatch {
  public:
@@ -48,11 +53,7 @@ class CopyBatch {
   [[nodiscard]] const Status& status() const noexcept { return status_; }
 
  private:
-  void note(const Status& status) {
-    if (status_ && !status) {
-      status_ = Status(Code::device_error, status.message());
-    }
-  }
+  void note(const Status& status) { status_ = status_ ? as_device_error(status) : status_; }
 
   int device_;
   gpu::Direction direction_;

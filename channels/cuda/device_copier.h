@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "channels/cuda/copy_batch.h"
-#include "core/path/request.h"
+#include "core/path/transfer.h"
 
 namespace tensorwire::detail {
 
@@ -15,34 +15,34 @@ class DeviceCopier {
   /// Starts the copy. `keep` is held until it has ended. Gives its batch.
   const std::shared_ptr<CopyBatch>& add(Transfer& target, const std::byte* from, int source_device,
                                         std::shared_ptr<void> keep = nullptr) {
-    if (open_ && (batches_.back().copies->device() != target.device.index ||
-                  batches_.back().targets.size() == CopyBatch::max_copies)) {
+    if (open_ && (runs_.back().copies->device() != target.device.index ||
+                  runs_.back().targets.size() == CopyBatch::max_copies)) {
       close();
     }
     if (!open_) {
-      batches_.push_back(
+      runs_.push_back(
           {std::make_shared<CopyBatch>(target.device.index, gpu::Direction::between_devices), {}});
       open_ = true;
     }
-    Batch& batch = batches_.back();
-    batch.targets.emplace_back(&target, std::move(keep));
+    Run& run = runs_.back();
+    run.targets.emplace_back(&target, std::move(keep));
     if (!target.abandoned()) {
-      batch.copies->add(target.data, from, target.length, source_device);
+      run.copies->add(target.data, from, target.length, source_device);
     }
-    return batch.copies;
+    return run.copies;
   }
 
-  [[nodiscard]] bool fills(const Request& request) const {
-    return std::any_of(batches_.begin(), batches_.end(), [&](const Batch& batch) {
-      return std::any_of(batch.targets.begin(), batch.targets.end(),
-                         [&](const auto& target) { return target.first->request == &request; });
+  [[nodiscard]] bool fills(const Batch& filled) const {
+    return std::any_of(runs_.begin(), runs_.end(), [&](const Run& run) {
+      return std::any_of(run.targets.begin(), run.targets.end(),
+                         [&](const auto& target) { return target.first->batch == &filled; });
     });
   }
 
   /// Follows a run of `add`.
   void close() {
     if (std::exchange(open_, false)) {
-      batches_.back().copies->close();
+      runs_.back().copies->close();
     }
   }
 
@@ -51,24 +51,25 @@ class DeviceCopier {
   template <typename Verdict>
   bool collect(Verdict verdict) {
     close();
-    while (!batches_.empty() && batches_.front().copies->poll()) {
-      const Batch batch = std::move(batches_.front());
-      batches_.pop_front();
-      const Status status = batch.copies->status() ? verdict() : batch.copies->status();
-      for (const auto& [target, keep] : batch.targets) {
+    while (!runs_.empty() && runs_.front().copies->poll()) {
+      const Run run = std::move(runs_.front());
+      runs_.pop_front();
+      const Status status = run.copies->status() ? verdict() : run.copies->status();
+      for (const auto& [target, keep] : run.targets) {
+        target->moved = status ? target->length : 0;
         target->owner->fetched(*target, status);
       }
     }
-    return !batches_.empty();
+    return !runs_.empty();
   }
 
  private:
-  struct Batch {
+  struct Run {
     std::shared_ptr<CopyBatch> copies;
     std::vector<std::pair<Transfer*, std::shared_ptr<void>>> targets;
   };
 
-  std::deque<Batch> batches_;
+  std::deque<Run> runs_;
   bool open_ = false;
 };
 

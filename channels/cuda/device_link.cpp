@@ -16,14 +16,13 @@ constexpr std::size_t max_gpus = 128;
 
 enum ListStep : std::uint64_t { ask = 1, tell };
 
-class Devices final : public PathInstance, private DeviceLink {
+class Devices final : public PathInstance, public DeviceLink {
  public:
   explicit Devices(PathHost& host) : PathInstance(host), poll_timer_(host), to_device_(host) {}
 
   void start() override { host().accept(); }
-  DeviceLink* as_device_link() noexcept override { return this; }
-  bool still_fills(const Request& request) override { return to_device_.fills(request); }
-  void stop() noexcept override { host().want_work(); }
+  bool still_fills(const Batch& batch) override { return to_device_.fills(batch); }
+  void stop() noexcept override { host().wake(); }
 
   void on_control(std::uint64_t argument, Bytes body) override {
     if (argument == ask && !std::exchange(was_asked_, true)) {
@@ -32,7 +31,7 @@ class Devices final : public PathInstance, private DeviceLink {
       if (gpu::stage == gpu::Stage::untouched) {
         background::run([] { gpu::survey(); });
       }
-      host().want_work();
+      host().wake();
     } else if (argument == tell && has_asked_ && !peer_gpus_) {
       ByteReader reader(body);
       peer_gpus_ =
@@ -43,11 +42,11 @@ class Devices final : public PathInstance, private DeviceLink {
     }
   }
 
-  bool work() override {
+  Turn work() override {
     if (owes_list_ && !host().fault()) {
       tell_list();
     }
-    return to_device_.work() || std::exchange(spinning_, false);
+    return to_device_.work() || std::exchange(spinning_, false) ? Turn::busy : Turn::idle;
   }
 
  private:
@@ -67,57 +66,57 @@ class Devices final : public PathInstance, private DeviceLink {
     owes_list_ = false;
   }
 
-  bool is_ready(Request& request) override {
-    if (!request.targets.empty() && !peer_gpus_) {
+  bool is_ready(Batch& batch) override {
+    if (!batch.targets.empty() && !peer_gpus_) {
       if (!std::exchange(has_asked_, true)) {
         host().send(ask, {});
-        host().want_work();
+        host().wake();
       }
       return false;
     }
-    for (const auto& [index, target] : request.targets) {
+    for (const auto& [index, target] : batch.targets) {
       if (static_cast<std::size_t>(target.index) >= *peer_gpus_) {
-        request.status = host().fault().describe(
+        batch.status = host().fault().describe(
             Code::invalid_device,
             fmt::format("{} {} targets {}, but the peer {}",
-                        request.kind == OpKind::write ? "tensor" : "mapping", index,
-                        to_string(target), describe_gpus(*peer_gpus_, peer_obstacle_)));
+                        batch.pieces.empty() ? "mapping" : "tensor", index, to_string(target),
+                        describe_gpus(*peer_gpus_, peer_obstacle_)));
         return true;
       }
     }
-    return have_streams_caught_up(request);
+    return have_streams_caught_up(batch);
   }
 
   /// The library's streams never wait for the caller's: one that is blocked would hold up all
   /// pipes.
-  bool have_streams_caught_up(Request& request) {
-    for (; !request.gates.empty(); request.gates.pop_back()) {
-      const Result<bool> reached = request.gates.back().reached();
+  bool have_streams_caught_up(Batch& batch) {
+    for (; !batch.gates.empty(); batch.gates.pop_back()) {
+      const Result<bool> reached = batch.gates.back().reached();
       if (!reached) {
-        request.status = as_device_error(reached.status());
+        batch.status = as_device_error(reached.status());
         return true;
       }
       if (!*reached) {
-        look_again(request);
+        look_again(batch);
         return false;
       }
     }
     return true;
   }
 
-  void look_again(Request& request) {
+  void look_again(Batch& batch) {
     const TimePoint now = Clock::now();
-    if (std::exchange(request.wait, DeviceWait::begun) == DeviceWait::due) {
+    if (std::exchange(batch.wait, DeviceWait::begun) == DeviceWait::due) {
       spin_until_ = now + spin_time;
     }
     if (now < spin_until_) {
       spinning_ = true;
-      host().want_work();
+      host().wake();
     }
     poll_timer_.set();
   }
 
-  void land(Transfer& target) noexcept override { to_device_.land(target); }
+  void land(std::span<Transfer> targets) noexcept override { to_device_.land(targets); }
 
   PollTimer poll_timer_;
   HostToDeviceCopy to_device_;

@@ -1,27 +1,24 @@
 #pragma once
 
 #include "core/base/queue.h"
-#include "core/path/path.h"
+#include "core/path/channel.h"
 
 namespace tensorwire::detail {
 
 /// A channel for sources on a GPU. It starts its fetches in `work`, where it may also end them.
 class GpuChannel : public Channel {
  public:
-  using Channel::Channel;
+  explicit GpuChannel(PathHost& host) noexcept : Channel(host, {.for_devices = true}) {}
 
-  [[nodiscard]] bool is_for_devices() const noexcept final { return true; }
-
-  void fetch(Transfer& target) noexcept final {
-    new_.push(target);
-    host().want_work();
+  void fetch(std::span<Transfer> targets) noexcept final {
+    new_.push(targets);
+    host().wake();
   }
 
   void stop() noexcept override {
     while (Transfer* target = new_.pop()) {
       target->owner->fetched(*target, host().fault().status());
     }
-    host().want_work();
   }
 
  protected:

@@ -4,9 +4,9 @@
 
 namespace tensorwire::detail {
 
-void HostToDeviceCopy::land(Transfer& target) noexcept {
-  new_.push(target);
-  host_.want_work();
+void HostToDeviceCopy::land(std::span<Transfer> targets) noexcept {
+  new_.push(targets);
+  host_.wake();
 }
 
 bool HostToDeviceCopy::work() {
@@ -28,9 +28,9 @@ bool HostToDeviceCopy::work() {
 /// Gives whether anything is left to do. Inline bytes are here already, and outlast the pipe.
 bool HostToDeviceCopy::drop_hopeless() {
   while (!waiting_.empty() &&
-         (waiting_.front().has_failed() ||
+         (waiting_.front().is_futile() ||
           (host_.fault() && waiting_.front().target().channel != PathId::inlined))) {
-    const FetchRange range = std::move(waiting_.front());
+    const FetchRange range = waiting_.front();
     waiting_.pop_front();
     range.settle(host_.fault().status());
   }
@@ -78,17 +78,17 @@ bool HostToDeviceCopy::fill(std::size_t index) {
       part.offset = whole.offset + part.range.offset();
       part.owner = this;
       ++slot.unfetched;
-      host_.paths().fetch(part);
+      host_.paths().fetch({static_cast<Transfer*>(&part), 1});
     }
   }
   return true;
 }
 
-bool HostToDeviceCopy::fills(const Request& request) const {
+bool HostToDeviceCopy::fills(const Batch& batch) const {
   return std::any_of(slots_.begin(), slots_.end(), [&](const Slot& slot) {
     return slot.copies &&
            std::any_of(slot.parts.begin(), slot.parts.end(), [&](const FetchPart& part) {
-             return part.length != 0 && part.range.target().request == &request;
+             return part.length != 0 && part.range.target().batch == &batch;
            });
   });
 }
@@ -96,7 +96,7 @@ bool HostToDeviceCopy::fills(const Request& request) const {
 void HostToDeviceCopy::fetched(Transfer& transfer, const Status& status) {
   auto& part = static_cast<FetchPart&>(transfer);
   if (--slots_[part.slot].unfetched == 0) {
-    host_.want_work();
+    host_.wake();
   }
   if (!status) {
     part.length = 0;

@@ -4,9 +4,9 @@
 #include <deque>
 
 #include "channels/cuda/copy_batch.h"
-#include "channels/cuda/fetch_job.h"
 #include "channels/cuda/pinned_slot.h"
 #include "channels/cuda/poll_timer.h"
+#include "channels/fetch_range.h"
 #include "core/base/queue.h"
 
 namespace tensorwire::detail {
@@ -17,10 +17,10 @@ class HostToDeviceCopy final : private FetchOwner {
  public:
   explicit HostToDeviceCopy(PathHost& host) : host_(host), poll_timer_(host) {}
 
-  void land(Transfer& target) noexcept;
+  void land(std::span<Transfer> targets) noexcept;
   /// Gives whether a copy is under way.
   bool work();
-  [[nodiscard]] bool fills(const Request& request) const;
+  [[nodiscard]] bool fills(const Batch& batch) const;
 
  private:
   struct Slot {

@@ -9,22 +9,22 @@ namespace {
 /// Enough for 32 pipes at full speed. More get one each.
 constexpr std::size_t max_slots = 128;
 
-struct Pool {
+struct SlotPool {
   std::mutex mutex;
   std::vector<std::byte*> free;
   std::size_t made = 0;
 };
 
-Pool& pool_of(gpu::Direction direction) {
+SlotPool& pool_of(gpu::Direction direction) {
   // Never destroyed, since a loop's thread may outlive `main`.
-  static auto* const pools = new std::array<Pool, 2>;
+  static auto* const pools = new std::array<SlotPool, 2>;
   return (*pools)[direction == gpu::Direction::to_host ? 0 : 1];
 }
 
 }  // namespace
 
 Result<PinnedSlot> PinnedSlot::borrow(int device, gpu::Direction direction, bool has_none) {
-  Pool& pool = pool_of(direction);
+  SlotPool& pool = pool_of(direction);
   const std::lock_guard lock(pool.mutex);
   PinnedSlot slot;
   slot.direction_ = direction;
@@ -45,7 +45,7 @@ Result<PinnedSlot> PinnedSlot::borrow(int device, gpu::Direction direction, bool
 
 PinnedSlot::~PinnedSlot() {
   if (data_ != nullptr) {
-    Pool& pool = pool_of(direction_);
+    SlotPool& pool = pool_of(direction_);
     const std::lock_guard lock(pool.mutex);
     pool.free.push_back(data_);
   }

@@ -16,8 +16,7 @@ class PollTimer {
     if (!timer_) {
       timer_.emplace(host_.io().loop().reactor(), [this] {
         pending_ = false;
-        host_.want_work();
-        host_.io().activate();
+        host_.wake();
       });
     }
     if (!std::exchange(pending_, true)) {

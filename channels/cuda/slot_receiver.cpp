@@ -49,7 +49,7 @@ void SlotReceiver::on_ready(Bytes body) {
     static_cast<Piece&>(part) = part.range.target();
     part.data = part.range.data();
     part.length = part.range.length();
-    part.request = part.range.target().request;
+    part.batch = part.range.target().batch;
     part.offset = offset;
     part.slot = ready.slot;
     part.owner = this;

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "channels/cuda/fetch_job.h"
 #include "channels/cuda/slot_sender.h"
+#include "channels/fetch_range.h"
 
 namespace tensorwire::detail {
 

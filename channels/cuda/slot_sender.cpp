@@ -1,5 +1,7 @@
 #include "channels/cuda/slot_sender.h"
 
+#include "core/wire/token.h"
+
 namespace tensorwire::detail {
 
 void SlotSender::withdraw(std::uint64_t handle) noexcept {
@@ -27,7 +29,7 @@ void SlotSender::on_want(Bytes body) {
   wants_.push_back(want);
   ++source->wants;
   avoided_ |= static_cast<PathMask>(want.avoided);
-  host_.want_work();
+  host_.wake();
 }
 
 void SlotSender::on_free(Bytes body) {
@@ -38,7 +40,7 @@ void SlotSender::on_free(Bytes body) {
   medium_.reclaim(slot);
   states_[slot] = SlotState::free;
   if (!wants_.empty()) {
-    host_.want_work();
+    host_.wake();
   }
 }
 
@@ -56,7 +58,7 @@ bool SlotSender::work() {
       announce(filling);
     }
   }
-  return is_copying();
+  return !filling_.empty();
 }
 
 /// Gives false if it must wait for memory. After a failure the ranges are still used up, so that

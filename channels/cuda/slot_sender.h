@@ -5,7 +5,8 @@
 
 #include "channels/cuda/copy_batch.h"
 #include "channels/cuda/poll_timer.h"
-#include "core/base/handle_table.h"
+#include "channels/handle_table.h"
+#include "core/path/channel.h"
 
 // Device memory that a peer cannot fetch where it lies goes through a few slots. The receiver asks
 // for ranges. The sender copies them, in that order and end to end, into the next free slot, and
@@ -65,9 +66,8 @@ class SlotSender {
   void release(std::uint64_t handle);
   void on_want(Bytes body);
   void on_free(Bytes body);
-  /// Gives whether a copy is under way, as does `is_copying`.
+  /// Gives whether a copy is under way.
   bool work();
-  [[nodiscard]] bool is_copying() const noexcept { return !filling_.empty(); }
 
  private:
   struct Source {

@@ -103,7 +103,6 @@ void Lane::greet() {
   if (received_ == sizeof heard_ && heard_ != answer_) {
     failure_ = "something other than the peer answered a lane";
   } else if (received_ == sizeof heard_) {
-    received_ = 0;
     stage_ = Stage::open;
   }
 }
@@ -118,12 +117,12 @@ bool Lane::advance() {
   bool more = is_open() && send();
   more = (is_open() && failure_.empty() && receive()) || more;
   watcher_->watch({.read = stage_ == Stage::awaiting_answer || !expected.empty(),
-                   .write = stage_ == Stage::dialling || (is_open() && !owed.empty())});
+                   .write = stage_ == Stage::dialling || (is_open() && can_send())});
   return more;
 }
 
 bool Lane::send() {
-  for (std::size_t room = lane_bytes_per_turn; !owed.empty();) {
+  for (std::size_t room = lane_bytes_per_turn; can_send();) {
     if (room == 0) {
       return true;
     }
@@ -152,22 +151,22 @@ bool Lane::receive() {
     if (room == 0) {
       return true;
     }
-    const Stripe stripe = expected.front();
+    FetchRange& stripe = expected.front();
     std::array<std::byte, filler_bytes> bin;
-    const bool is_filler = stripe.target->abandoned();
-    const iovec part{is_filler ? bin.data() : stripe.target->data + stripe.offset + received_,
-                     std::min({stripe.length - received_, room, is_filler ? bin.size() : room})};
-    const std::size_t count = count_of(receive_parts(socket_, {&part, 1}, nullptr));
-    received_ += count;
-    room -= count;
-    if (count < part.iov_len) {
-      break;
-    }
-    if (received_ == stripe.length) {
-      received_ = 0;
+    const bool is_filler = stripe.target().abandoned();
+    const iovec part{is_filler ? bin.data() : stripe.data(),
+                     std::min({stripe.length(), room, is_filler ? bin.size() : room})};
+    const FetchRange received = stripe.take(count_of(receive_parts(socket_, {&part, 1}, nullptr)));
+    room -= received.length();
+    expected_bytes -= received.length();
+    if (stripe.length() == 0) {
       expected.pop();
-      expected_bytes -= stripe.length;
-      owner_.on_received(stripe);
+    }
+    if (received.length() != 0) {
+      owner_.on_received(received);
+    }
+    if (received.length() < part.iov_len) {
+      break;
     }
   }
   return false;

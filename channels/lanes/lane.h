@@ -4,19 +4,12 @@
 #include <optional>
 #include <string>
 
-#include "core/base/queue.h"
+#include "channels/fetch_range.h"
+#include "channels/ring_queue.h"
 #include "core/path/pipe_io.h"
-#include "core/path/request.h"
 #include "platform/address.h"
 
 namespace tensorwire::detail {
-
-/// Part of a fetch.
-struct Stripe {
-  Transfer* target = nullptr;
-  std::size_t offset = 0;
-  std::size_t length = 0;
-};
 
 /// One connection of the `lanes` channel. After its opening it carries bare bytes: in each
 /// direction, the stripes that were pulled on it, in their order.
@@ -34,7 +27,10 @@ class Lane {
     /// From a watcher.
     virtual void wake() noexcept = 0;
     virtual void on_sent(std::uint64_t handle) noexcept = 0;
-    virtual void on_received(const Stripe& stripe) = 0;
+    /// Some of a stripe, or the rest of it.
+    virtual void on_received(const FetchRange& part) = 0;
+    /// Whether zeros may be sent yet.
+    [[nodiscard]] virtual bool allows_filler() const noexcept = 0;
 
    protected:
     ~Owner() = default;
@@ -55,8 +51,8 @@ class Lane {
   /// `patience` intervals, unless that is zero. Gives whether it still holds bytes that were sent.
   bool inspect(Duration interval, int patience);
 
-  Ring<Owed> owed;
-  Ring<Stripe> expected;
+  RingQueue<Owed> owed;
+  RingQueue<FetchRange> expected;
   std::size_t expected_bytes = 0;
 
  private:
@@ -65,6 +61,9 @@ class Lane {
   void watch(Fd socket);
   void note_failure(const std::string& why);
   void greet();
+  [[nodiscard]] bool can_send() noexcept {
+    return !owed.empty() && (owed.front().next != nullptr || owner_.allows_filler());
+  }
   bool send();
   bool receive();
   /// Takes a system call's outcome, and gives how many bytes moved.
@@ -76,7 +75,7 @@ class Lane {
   LaneOpening opening_{};
   Token answer_{};
   Token heard_{};
-  /// Of the answer, and then of the first expected stripe.
+  /// Of the answer.
   std::size_t received_ = 0;
   int silences_ = 0;
   std::string failure_;

@@ -9,6 +9,7 @@
 #include "channels/lanes/lane.h"
 #include "channels/source_table.h"
 #include "core/path/lane_registry.h"
+#include "core/path/path_set.h"
 #include "platform/interfaces.h"
 #include "platform/socket.h"
 
@@ -32,7 +33,7 @@ constexpr int inspections_per_timeout = 4;
 /// Sets in a row that may fail without bringing a stripe.
 constexpr int max_failures = 2;
 
-enum LaneStep : std::uint64_t { greeting = 1, want, invite, pull, down };
+enum LaneStep : std::uint64_t { greeting = 1, want, invite, pull, down, ping, echo };
 
 struct Greeting {
   /// 0 if the user has not chosen.
@@ -54,13 +55,15 @@ struct StripedPull {
   std::uint64_t length;
 };
 
-class Lanes final : public Channel, private Lane::Owner {
+class Lanes final : public Channel, public Revocable, private Lane::Owner {
  public:
-  explicit Lanes(PathHost& host) : Channel(host), registry_(host.io().shared<LaneRegistry>()) {}
+  explicit Lanes(PathHost& host)
+      : Channel(host, {.withdraws_messages = true, .least_get_bytes = min_striped_bytes}),
+        registry_(host.io().shared<LaneRegistry>()) {}
   ~Lanes() override { registry_.hosts.erase(invitation_.ticket); }
 
   void start() override {
-    const SocketTransport& first = host().io().socket();
+    const SocketTransport& first = *host().io().socket;
     if (first.is_unix()) {
       return host().refuse("the pipe is on a Unix socket");
     }
@@ -81,26 +84,33 @@ class Lanes final : public Channel, private Lane::Owner {
       on_invitation(reader.get<LaneInvitation>());
     } else if (step == pull && body.size() == sizeof(StripedPull)) {
       on_pull(reader.get<StripedPull>());
+    } else if (step == ping) {
+      host().send(echo, {});
+    } else if (step == echo && pings_ != 0) {
+      --pings_;
     } else if (step != down || body.size() < sizeof invitation_.set) {
       host().fault().breach("it sent the lanes channel a malformed frame");
     } else if (reader.get<std::uint64_t>() == invitation_.set && !lanes_.empty()) {
       drop_set(reader.left() != 0 ? "at the peer: " + reason_text(reader.rest()) : "");
     }
-    host().want_work();
+    host().wake();
   }
 
-  bool work() override {
+  Turn work() override {
     if (host().fault()) {
-      return false;
+      return Turn::idle;
+    }
+    if (std::exchange(ping_due_, false)) {
+      ++pings_;
+      host().send(ping, {});
     }
     bool more = false;
     for (Lane& lane : lanes_) {
       more = lane.advance() || more;
     }
     judge_set();
-    while (Transfer* target = new_.first()) {
-      waiting_.push_back({target, 0, target->length});
-      new_.pop()->moved = 0;
+    for (; !new_.empty(); new_.pop()) {
+      waiting_.emplace_back(*new_.first());
     }
     if (failures_ >= max_failures) {
       host().refuse(last_failure_);
@@ -109,7 +119,7 @@ class Lanes final : public Channel, private Lane::Owner {
     if (lanes_.empty() && (!waiting_.empty() || wanted_)) {
       ask_for_set();
     }
-    return dispatch() || more || !new_.empty();
+    return dispatch() || more || !new_.empty() ? Turn::busy : Turn::idle;
   }
 
   void stop() noexcept override {
@@ -125,7 +135,7 @@ class Lanes final : public Channel, private Lane::Owner {
     if (source.device.type != DeviceType::cpu) {
       return Fit::unable;
     }
-    return source.length >= min_striped_bytes && host().transport() == PathId::tcp
+    return source.length >= min_striped_bytes && host().paths().transport() == PathId::tcp
                ? Fit::striped
                : Fit::last_resort;
   }
@@ -137,21 +147,27 @@ class Lanes final : public Channel, private Lane::Owner {
 
   bool share(Transfer& source, ByteBuffer& to) override { return offer(source, to); }
 
-  // A lane has no framing, so zeros take the place of what was withdrawn. They can overtake the
-  // notice, which goes by another connection.
-  void withdraw(Transfer& source, std::uint64_t /*notice*/) override {
-    sources_.withdraw(source);
+  // A lane has no framing, so zeros take the place of what was withdrawn. They could overtake the
+  // notice, which goes by another connection. So a get asks for notices afterwards. A message is
+  // spared that round trip: its zeros wait until the peer has echoed a frame behind the notice.
+  Withdrawal withdraw(Transfer& source, std::uint64_t /*notice*/) override {
+    bool unsent = sources_.withdraw(source);
     for (Lane& lane : lanes_) {
       for (std::size_t index = 0; index < lane.owed.size(); ++index) {
         if (lane.owed[index].handle == source.handle) {
           lane.owed[index].next = nullptr;
+          unsent = true;
         }
       }
     }
+    if (source.batch != nullptr) {
+      ping_due_ = true;
+      host().wake();
+    }
+    return unsent ? Withdrawal::certain : Withdrawal::unsure;
   }
-  std::uint64_t notices_due() override { return ~std::uint64_t{0}; }
-  [[nodiscard]] std::uint64_t least_worthwhile_bytes() const noexcept override {
-    return min_striped_bytes;
+  std::uint64_t notices_due(const Batch& batch) override {
+    return batch.is_message() ? 0 : ~std::uint64_t{0};
   }
 
   void release(Transfer& source) override {
@@ -166,43 +182,37 @@ class Lanes final : public Channel, private Lane::Owner {
     return SourceTable::is_offer(offer);
   }
 
-  void fetch(Transfer& target) noexcept override {
-    new_.push(target);
-    host().want_work();
+  void fetch(std::span<Transfer> targets) noexcept override {
+    new_.push(targets);
+    host().wake();
   }
 
  private:
-  void wake() noexcept override {
-    host().want_work();
-    host().io().activate();
-  }
+  void wake() noexcept override { host().wake(); }
   void on_sent(std::uint64_t handle) noexcept override {
     sources_.end_pull(handle);
     used_ = true;
   }
-  void on_received(const Stripe& stripe) override {
+  void on_received(const FetchRange& part) override {
     failures_ = 0;
     used_ = true;
-    settle(stripe, {});
+    part.settle({});
   }
-
-  /// A failure comes for all of a fetch's remaining stripes together, so the last one tells.
-  static void settle(const Stripe& stripe, const Status& status) {
-    Transfer& target = *stripe.target;
-    target.moved += stripe.length;
-    if (target.moved == target.length) {
-      target.owner->fetched(target, status);
-    }
-  }
+  [[nodiscard]] bool allows_filler() const noexcept override { return !ping_due_ && pings_ == 0; }
 
   void give_up(const Status& status) {
-    for (; !waiting_.empty(); waiting_.pop_front()) {
-      settle(waiting_.front(), status);
+    while (!waiting_.empty()) {
+      settle_first(status);
     }
+  }
+  void settle_first(const Status& status) {
+    const FetchRange range = waiting_.front();
+    waiting_.pop_front();
+    range.settle(status);
   }
 
   void on_greeting(const Greeting& peer) {
-    const Fd& first = host().io().socket().fd();
+    const Fd& first = host().io().socket->fd();
     if (peer.lanes > max_lanes) {
       return host().fault().breach("it asked for {} lanes", peer.lanes);
     }
@@ -329,7 +339,7 @@ class Lanes final : public Channel, private Lane::Owner {
       }
       // These are left only when the pipe is ending.
       for (; !lane.expected.empty(); lane.expected.pop()) {
-        settle(lane.expected.front(), host().fault().status());
+        lane.expected.front().settle(host().fault().status());
       }
     }
     registry_.hosts.erase(invitation_.ticket);
@@ -341,9 +351,8 @@ class Lanes final : public Channel, private Lane::Owner {
   bool dispatch() {
     bool pulled = false;
     while (!waiting_.empty()) {
-      if (const Stripe rest = waiting_.front(); rest.target->abandoned()) {
-        waiting_.pop_front();
-        settle(rest, {});
+      if (waiting_.front().is_futile()) {
+        settle_first({});
         continue;
       }
       std::size_t best = lanes_.size();
@@ -369,21 +378,19 @@ class Lanes final : public Channel, private Lane::Owner {
   }
 
   void pull_next(std::size_t index) {
-    Stripe& rest = waiting_.front();
-    const Transfer& target = *rest.target;
-    const std::size_t length = std::min(
-        rest.length,
+    const Transfer& target = waiting_.front().target();
+    FetchRange rest = waiting_.front();
+    const FetchRange stripe = rest.take(
         std::clamp(target.length / count_ + 1, min_lane_stripe_bytes, max_lane_stripe_bytes));
     Lane& lane = lanes_[index];
     lane.expected.make_room();
     host().send(pull,
                 bytes_of(StripedPull{invitation_.set, index, SourceTable::handle_in(target.offer),
-                                     target.offset + rest.offset, length}));
-    lane.expected.push({rest.target, rest.offset, length});
-    lane.expected_bytes += length;
-    rest.offset += length;
-    rest.length -= length;
-    if (rest.length == 0) {
+                                     target.offset + stripe.offset(), stripe.length()}));
+    lane.expected.push(stripe);
+    lane.expected_bytes += stripe.length();
+    waiting_.front() = rest;
+    if (rest.length() == 0) {
       waiting_.pop_front();
     }
   }
@@ -397,8 +404,9 @@ class Lanes final : public Channel, private Lane::Owner {
     } else if (lanes_[asked.lane].owed.size() >= max_pulls_per_lane) {
       host().fault().breach("it has more than {} pulls unanswered on a lane", max_pulls_per_lane);
     } else {
-      lanes_[asked.lane].owed.push(
-          {asked.handle, sources_.begin_pull(asked.handle, asked.offset), asked.length});
+      lanes_[asked.lane].owed.push({asked.handle,
+                                    sources_.begin_pull(asked.handle, asked.offset, asked.length),
+                                    asked.length});
     }
   }
 
@@ -422,8 +430,11 @@ class Lanes final : public Channel, private Lane::Owner {
   std::string last_failure_;
 
   SourceTable sources_;
+  bool ping_due_ = false;
+  /// Those that have not been echoed.
+  std::size_t pings_ = 0;
   Queue<Transfer> new_;
-  std::deque<Stripe> waiting_;
+  std::deque<FetchRange> waiting_;
 };
 
 }  // namespace

@@ -3,8 +3,8 @@
 #include <mutex>
 
 #include "channels/copy_channel.h"
+#include "channels/handle_table.h"
 #include "channels/process_registry.h"
-#include "core/base/handle_table.h"
 
 namespace tensorwire::detail {
 namespace {
@@ -13,8 +13,7 @@ namespace {
 struct Offers {
   std::mutex mutex;
   HandleTable<Bytes> sources;
-  /// As `Channel::notices_due`.
-  std::uint64_t notices = 0;
+  NoticeBoard board;
   bool revoked = false;
 };
 
@@ -46,17 +45,12 @@ class Local final : public CopyChannel {
     return true;
   }
 
-  bool share(Transfer& source, ByteBuffer& to) override { return offer(source, to); }
-
-  void withdraw(Transfer& source, std::uint64_t notice) override {
+  Withdrawal withdraw(Transfer& source, std::uint64_t notice) override {
+    // In this order, so that a copy which is skipped is never taken for good.
+    const Withdrawal result = CopyChannel::withdraw(source, notice);
     const std::lock_guard lock(trial_.own().mutex);
     *trial_.own().sources.find(source.handle) = {nullptr, source.length};
-    trial_.own().notices = notice;
-  }
-
-  std::uint64_t notices_due() override {
-    const std::lock_guard lock(trial_.peer().mutex);
-    return trial_.peer().notices;
+    return result;
   }
 
   void release(Transfer& source) override {
@@ -69,10 +63,14 @@ class Local final : public CopyChannel {
   }
 
  private:
+  [[nodiscard]] NoticeBoard& board(bool connecting) const noexcept override {
+    return (connecting == host().connecting() ? trial_.own() : trial_.peer()).board;
+  }
+
   std::size_t copy(std::span<const Slice> slices, std::string& /*failure*/) override {
     const std::lock_guard lock(trial_.peer().mutex);
     if (trial_.peer().revoked) {
-      note_revoked();
+      note_peer_ended();
       return 0;
     }
     for (const Slice& slice : slices) {

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "channels/copy_channel.h"
+#include "channels/export_cache.h"
 #include "transport/shared/local_peer.h"
 
 namespace tensorwire::detail {
@@ -84,33 +85,19 @@ class Mapped final : public CopyChannel {
 
   bool offer(Transfer& source, ByteBuffer& to) override {
     const RegionMemory& region = *source.region->memory;
-    auto shared = shared_.find(region.id);
-    if (shared == shared_.end()) {
-      if ((shared_.size() >= max_mappings && !evict()) ||
+    if (!labels_.contains(region.id)) {
+      if ((labels_.size() >= max_mappings && !unmap(labels_.evict())) ||
           local_peer_.pass(PathId::mapped, last_label_ + 1, region.shared.fd) != 0) {
         return false;
       }
-      shared = shared_.emplace(region.id, Shared{.label = ++last_label_}).first;
+      labels_.add(region.id, ++last_label_);
     }
-    ++shared->second.offers;
-    shared->second.last_use = ++uses_;
-    to.put(Offer{shared->second.label, static_cast<std::uint64_t>(source.data - region.data)});
+    to.put(Offer{labels_.use(region.id), static_cast<std::uint64_t>(source.data - region.data)});
     return true;
   }
 
-  bool share(Transfer& source, ByteBuffer& to) override { return offer(source, to); }
-  void withdraw(Transfer& /*source*/, std::uint64_t notice) override {
-    local_peer_.post_notice(notice);
-  }
-  std::uint64_t notices_due() override { return local_peer_.peer_notices(); }
-
-  void release(Transfer& source) override { --shared_.at(source.region->memory->id).offers; }
-
-  void forget(const RegionMemory& region) override {
-    if (const auto shared = shared_.extract(region.id)) {
-      host().send(shared.mapped().label, {});
-    }
-  }
+  void release(Transfer& source) override { labels_.release(source.region->memory->id); }
+  void forget(const RegionMemory& region) override { unmap(labels_.remove(region.id)); }
 
   // The receiver's side.
 
@@ -120,12 +107,6 @@ class Mapped final : public CopyChannel {
   }
 
  private:
-  struct Shared {
-    std::uint64_t label = 0;
-    std::size_t offers = 0;
-    std::uint64_t last_use = 0;
-  };
-
   void offer_trial() {
     const Result<Token> token = make_token();
     const Result<SharedMemory> page =
@@ -154,18 +135,12 @@ class Mapped final : public CopyChannel {
     }
   }
 
-  bool evict() {
-    const auto oldest =
-        std::min_element(shared_.begin(), shared_.end(), [](auto& one, auto& other) {
-          return std::pair(one.second.offers != 0, one.second.last_use) <
-                 std::pair(other.second.offers != 0, other.second.last_use);
-        });
-    if (oldest->second.offers != 0) {
-      return false;
+  /// Has the peer unmap it, if there is one.
+  bool unmap(std::optional<std::uint64_t> label) {
+    if (label) {
+      host().send(*label, {});
     }
-    host().send(oldest->second.label, {});
-    shared_.erase(oldest);
-    return true;
+    return label.has_value();
   }
 
   void map(std::uint64_t label, const Fd& fd) {
@@ -186,6 +161,10 @@ class Mapped final : public CopyChannel {
     }
     mappings_.emplace(label, mapping ? Result<Import>(Import(std::move(*mapping)))
                                      : Result<Import>(mapping.status()));
+  }
+
+  [[nodiscard]] NoticeBoard& board(bool connecting) const noexcept override {
+    return local_peer_.board(connecting);
   }
 
   std::size_t copy(std::span<const Slice> slices, std::string& failure) override {
@@ -215,7 +194,7 @@ class Mapped final : public CopyChannel {
     }
     finish_streaming();
     if (local_peer_.revoked()) {
-      note_revoked();
+      note_peer_ended();
       return 0;
     }
     return count;
@@ -223,10 +202,9 @@ class Mapped final : public CopyChannel {
 
   LocalPeer& local_peer_;
   int trial_steps_ = 0;
-  /// This end's regions that the peer has mapped, by their ids.
-  std::unordered_map<std::uint64_t, Shared> shared_;
+  /// This end's regions that the peer has mapped.
+  ExportCache<std::uint64_t> labels_;
   std::uint64_t last_label_ = trial_label;
-  std::uint64_t uses_ = 0;
   /// The peer's regions, by their labels.
   std::unordered_map<std::uint64_t, Result<Import>> mappings_;
 };

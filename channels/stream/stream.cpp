@@ -2,15 +2,17 @@
 
 #include <array>
 
+#include "channels/ring_queue.h"
 #include "channels/source_table.h"
 #include "core/base/queue.h"
+#include "core/wire/token.h"
 
 namespace tensorwire::detail {
 namespace {
 
-/// One batch, after which messages and other pipes get a turn.
-constexpr std::size_t batch_bytes = std::size_t{512} << 10;
-constexpr std::size_t max_chunks_per_batch = 64;
+/// One run of frames, after which messages and other pipes get a turn.
+constexpr std::size_t run_bytes = std::size_t{512} << 10;
+constexpr std::size_t max_chunks_per_run = 64;
 /// Pulls that a receiver may have unanswered. It bounds what a sender must remember.
 constexpr std::size_t max_pulls = 1024;
 
@@ -21,9 +23,9 @@ struct Pull {
   std::uint64_t length;
 };
 
-class Stream final : public Channel {
+class Stream final : public Channel, public Revocable, public InBand {
  public:
-  using Channel::Channel;
+  explicit Stream(PathHost& host) : Channel(host, {.withdraws_messages = true}) {}
 
   void start() override { host().accept(); }
 
@@ -49,15 +51,18 @@ class Stream final : public Channel {
 
   bool share(Transfer& source, ByteBuffer& to) override { return offer(source, to); }
 
-  void withdraw(Transfer& source, std::uint64_t /*notice*/) override {
-    sources_.withdraw(source);
+  Withdrawal withdraw(Transfer& source, std::uint64_t /*notice*/) override {
+    bool unsent = sources_.withdraw(source);
     for (std::size_t index = 0; index < owed_.size(); ++index) {
-      if (owed_[index].handle == source.handle &&
-          std::exchange(owed_[index].next, nullptr) != nullptr && index < staged_ &&
-          !std::exchange(detached_, true)) {
-        output_->detach();
+      if (Owed& owed = owed_[index]; owed.handle == source.handle) {
+        unsent = unsent || owed.left != 0;
+        if (std::exchange(owed.next, nullptr) != nullptr && index < staged_ &&
+            !std::exchange(detached_, true)) {
+          output_->detach();
+        }
       }
     }
+    return unsent ? Withdrawal::certain : Withdrawal::too_late;
   }
 
   void release(Transfer& source) override {
@@ -76,15 +81,15 @@ class Stream final : public Channel {
     } else if (owed_.size() - staged_ >= max_pulls) {
       host().fault().breach("it has more than {} pulls unanswered", max_pulls);
     } else {
-      owed_.push({handle, sources_.begin_pull(handle, pull.offset), pull.length});
-      host().want_output();
+      owed_.push({handle, sources_.begin_pull(handle, pull.offset, pull.length), pull.length});
+      has_output = true;
     }
   }
 
   bool produce(Output& output) override {
     output_ = &output;
     detached_ = false;
-    std::size_t room = batch_bytes;
+    std::size_t room = run_bytes;
     for (; staged_ < std::min(owed_.size(), headers_.size()) && room != 0; ++staged_) {
       Owed& owed = owed_[staged_];
       const bool withdrawn = owed.next == nullptr;
@@ -98,10 +103,10 @@ class Stream final : public Channel {
       output.add(owed.next, length);
       owed.next += length;
       owed.left -= length;
-      owed.end_in_batch = output.left();
+      owed.end_in_run = output.left();
       room -= length;
     }
-    batch_size_ = output.left();
+    run_size_ = output.left();
     return staged_ != 0;
   }
 
@@ -116,9 +121,8 @@ class Stream final : public Channel {
     return SourceTable::is_offer(offer);
   }
 
-  void fetch(Transfer& target) noexcept override {
-    target.moved = 0;
-    waiting_.push(target);
+  void fetch(std::span<Transfer> targets) noexcept override {
+    waiting_.push(targets);
     try {
       pull();
     } catch (const std::bad_alloc&) {
@@ -151,13 +155,13 @@ class Stream final : public Channel {
     std::uint64_t handle = 0;
     const std::byte* next = nullptr;
     std::size_t left = 0;
-    std::size_t end_in_batch = 0;
+    std::size_t end_in_run = 0;
   };
 
-  /// The peer may answer the start of a batch while its end is still leaving.
+  /// The peer may answer the start of a run while its end is still leaving.
   void retire_sent_chunks() {
     for (; staged_ != 0 && owed_.front().left == 0 &&
-           owed_.front().end_in_batch <= batch_size_ - output_->left();
+           owed_.front().end_in_run <= run_size_ - output_->left();
          --staged_, owed_.pop()) {
       sources_.end_pull(owed_.front().handle);
     }
@@ -173,14 +177,14 @@ class Stream final : public Channel {
   }
 
   SourceTable sources_;
-  Ring<Owed> owed_;
-  /// How many of `owed_` have a chunk in the batch.
+  RingQueue<Owed> owed_;
+  /// How many of `owed_` have a chunk in the run.
   std::size_t staged_ = 0;
-  std::size_t batch_size_ = 0;
+  std::size_t run_size_ = 0;
   Output* output_ = nullptr;
-  /// The batch no longer refers to any source.
+  /// The run no longer refers to any source.
   bool detached_ = false;
-  std::array<FrameHeader, max_chunks_per_batch> headers_{};
+  std::array<FrameHeader, max_chunks_per_run> headers_{};
 
   Queue<Transfer> waiting_;
   Queue<Transfer> pulled_;

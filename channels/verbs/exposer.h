@@ -3,8 +3,8 @@
 #include <deque>
 #include <map>
 
+#include "channels/handle_table.h"
 #include "channels/verbs/rail_memory.h"
-#include "core/base/handle_table.h"
 
 namespace tensorwire::detail {
 

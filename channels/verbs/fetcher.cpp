@@ -33,9 +33,9 @@ bool reaches(const Rail& rail, const Transfer& target) {
 
 }  // namespace
 
-void Fetcher::fetch(Transfer& target) noexcept {
-  new_.push(target);
-  host_.want_work();
+void Fetcher::fetch(std::span<Transfer> targets) noexcept {
+  new_.push(targets);
+  host_.wake();
 }
 
 void Fetcher::admit(Transfer& target) {
@@ -52,14 +52,12 @@ void Fetcher::admit(Transfer& target) {
   }
   const bool zero_copy = target.region != nullptr && target.offer.size() > sizeof(VerbsOffer);
   const std::size_t stripe = (target.length + rails) / std::max<std::size_t>(rails, 1);
-  waiting_.push_back({{}, 0, target.length});
-  waiting_.back().job = jobs_.insert(
-      jobs_.end(), {.target = &target,
-                    .step = !zero_copy && on_host && target.length < min_registered_bytes
-                                ? max_bounce_bytes
-                                : std::clamp(stripe, min_stripe_bytes, max_segment_bytes),
-                    .left = target.length,
-                    .numa_node = nodes_differ && on_host ? numa_node_of(target.data) : -1});
+  target.handle = !zero_copy && on_host && target.length < min_registered_bytes
+                      ? max_bounce_bytes
+                      : std::clamp(stripe, min_stripe_bytes, max_segment_bytes);
+  waiting_.push_back(
+      {FetchRange(target), nodes_differ && on_host ? numa_node_of(target.data) : -1});
+  ++fetches_;
 }
 
 void Fetcher::dispatch() {
@@ -68,11 +66,11 @@ void Fetcher::dispatch() {
   }
   while (!waiting_.empty()) {
     const Range range = waiting_.front();
-    if (const char* obstacle = find_obstacle(*range.job);
-        obstacle != nullptr || range.job->failure != nullptr || range.job->target->abandoned()) {
+    if (const char* obstacle = find_obstacle(range.target());
+        obstacle != nullptr || range.is_futile()) {
       waiting_.pop_front();
-      settle(range, obstacle);
-    } else if (RailState* state = choose_lane(*range.job)) {
+      settle(range, obstacle != nullptr ? Status(Code::unreachable, obstacle) : Status());
+    } else if (RailState* state = choose_rail(range)) {
       start(*state);
     } else {
       break;
@@ -93,27 +91,27 @@ void Fetcher::confirm_stores(RailState& state) const {
   }
 }
 
-bool Fetcher::still_fills(const Request& request) {
+bool Fetcher::still_fills(const Batch& batch) {
   for (const auto& [id, state] : rail_states_) {
     for (const Segment& segment : state.segments) {
-      if (segment.state == Segment::State::reading && segment.bounce == nullptr &&
-          segment.range.job->target->request == &request) {
+      if (segment.state >= Segment::State::reading && segment.bounce == nullptr &&
+          segment.range.target().batch == &batch) {
         return true;
       }
     }
   }
-  const auto job = std::find_if(jobs_.begin(), jobs_.end(),
-                                [&](const Job& each) { return each.target->request == &request; });
-  if (job != jobs_.end()) {
-    static_cast<void>(flush(*job->target));
+  const auto on_device = std::find_if(batch.pieces.begin(), batch.pieces.end(),
+                                      [](const Piece& piece) { return piece.device != Device{}; });
+  if (fetches_ != 0 && on_device != batch.pieces.end()) {
+    static_cast<void>(flush(*on_device));
   }
   return false;
 }
 
-const char* Fetcher::find_obstacle(const Job& job) const noexcept {
+const char* Fetcher::find_obstacle(const Transfer& target) const noexcept {
   const char* obstacle = "no RDMA rail is up";
   for (const std::unique_ptr<Rail>& rail : rails_.all()) {
-    if (reaches(*rail, *job.target)) {
+    if (reaches(*rail, target)) {
       const auto state = rail_states_.find(rail->id());
       if (state == rail_states_.end() || !state->second.starved) {
         return nullptr;
@@ -130,15 +128,15 @@ void Fetcher::starve(RailState& state, std::size_t slot) {
   state.starved = true;
 }
 
-Fetcher::RailState* Fetcher::choose_lane(const Job& job) {
+Fetcher::RailState* Fetcher::choose_rail(const Range& range) {
   RailState* best = nullptr;
   std::size_t least = 0;
   for (const std::unique_ptr<Rail>& rail : rails_.all()) {
-    if (!reaches(*rail, *job.target)) {
+    if (!reaches(*rail, range.target())) {
       continue;
     }
     RailState& state = rail_states_.try_emplace(rail->id(), host_, rails_, *rail).first->second;
-    const bool far = job.numa_node >= 0 && job.numa_node != rail->port().info.numa_node;
+    const bool far = range.numa_node >= 0 && range.numa_node != rail->port().info.numa_node;
     const std::size_t load = state.bytes + (far ? min_stripe_bytes : 0);
     // More READs than the peer accepts would hold up the frames behind them.
     if (!state.starved && state.count < std::min<std::size_t>(segment_slots, rail->max_reads()) &&
@@ -159,27 +157,27 @@ void Fetcher::start(RailState& state) {
   segment = {Segment::State::asked, waiting_.front()};
   waiting_.pop_front();
   ++state.count;
-  state.bytes += segment.range.length;
+  state.bytes += segment.range.length();
   shorten(state, segment.range,
-          std::min<std::size_t>(segment.range.job->step, state.rail.max_transfer()));
+          std::min<std::size_t>(segment.range.target().handle, state.rail.max_transfer()));
 
-  const Transfer& target = *segment.range.job->target;
-  const std::uint64_t offset = target.offset + segment.range.offset;
+  const Transfer& target = segment.range.target();
+  const std::uint64_t offset = target.offset + segment.range.offset();
   if (const std::optional<RemoteAddress> start = find_address(target, state.rail)) {
-    return read(state, slot, {start->address + segment.range.offset, start->key});
+    return read(state, slot, {start->address + segment.range.offset(), start->key});
   }
   const auto offer = ByteReader(target.offer).get<VerbsOffer>();
   host_.send(verbs_want,
-             bytes_of(Want{offer.handle, offset, static_cast<std::uint32_t>(segment.range.length),
+             bytes_of(Want{offer.handle, offset, static_cast<std::uint32_t>(segment.range.length()),
                            state.rail.id(), slot}));
 }
 
 /// Puts what lies past `length` back at the head of the queue.
 void Fetcher::shorten(RailState& state, Range& range, std::size_t length) {
-  if (length < range.length) {
-    waiting_.push_front({range.job, range.offset + length, range.length - length});
-    state.bytes -= range.length - length;
-    range.length = length;
+  if (length < range.length()) {
+    waiting_.push_front(range);
+    state.bytes -= range.length() - length;
+    range = {waiting_.front().take(length), range.numa_node};
   }
 }
 
@@ -190,19 +188,19 @@ void Fetcher::on_grant(const Grant& grant) {
   }
   RailState& state = found->second;
   if (grant.slot >= segment_slots || state.segments[grant.slot].state != Segment::State::asked ||
-      grant.length > state.segments[grant.slot].range.length) {
+      grant.length > state.segments[grant.slot].range.length()) {
     return host_.fault().breach("it granted a read that nobody asked for");
   }
-  host_.want_work();
+  host_.wake();
   if (grant.length == 0) {
     return starve(state, grant.slot);
   }
   Range& range = state.segments[grant.slot].range;
-  if (range.job->target->abandoned()) {
-    return settle(vacate(state, grant.slot), nullptr);
+  if (range.target().abandoned()) {
+    return settle(vacate(state, grant.slot), {});
   }
-  if (grant.length < range.length) {
-    range.job->step = grant.length;
+  if (grant.length < range.length()) {
+    range.target().handle = grant.length;
     shorten(state, range, grant.length);
   }
   read(state, grant.slot, {grant.address, grant.key});
@@ -212,20 +210,20 @@ void Fetcher::read(RailState& state, std::size_t slot, RemoteAddress from) {
   Segment& segment = state.segments[slot];
   Range& range = segment.range;
   const RailMemory::Window window =
-      state.memory.open(slot, *range.job->target, range.offset, range.length);
-  const Transfer& target = *range.job->target;
+      state.memory.open(slot, range.target(), range.offset(), range.length());
+  const Transfer& target = range.target();
   if (window.length == 0 || (target.writable && state.memory.scratch().length == 0)) {
     return starve(state, slot);
   }
-  if (window.length < range.length) {
-    range.job->step = window.length;
+  if (window.length < range.length()) {
+    range.target().handle = window.length;
     shorten(state, range, window.length);
   }
   const LocalRange local{window.data, static_cast<std::uint32_t>(window.length),
                          window.key->local()};
   if (target.writable) {
     if (window.bounced) {
-      std::memcpy(window.data, target.data + range.offset, window.length);
+      std::memcpy(window.data, range.data(), window.length);
     }
     segment.state = Segment::State::storing;
     state.rail.queue().store(local, from);
@@ -247,21 +245,20 @@ void Fetcher::on_read(const Rail& rail, std::size_t tag) {
   RailState& state = rail_states_.at(rail.id());
   const Segment& segment = state.segments[slot];
   if (!waiting_.empty()) {
-    host_.want_work();
+    host_.wake();
   }
   if (segment.state == Segment::State::storing) {
     for (std::uint32_t rest = segment.confirms; rest != 0; rest &= rest - 1) {
-      settle(vacate(state, static_cast<std::size_t>(std::countr_zero(rest))), nullptr);
+      settle(vacate(state, static_cast<std::size_t>(std::countr_zero(rest))), {});
     }
     return;
   }
-  if (segment.bounce != nullptr && !segment.range.job->target->abandoned()) {
-    std::memcpy(segment.range.job->target->data + segment.range.offset, segment.bounce,
-                segment.range.length);
+  if (segment.bounce != nullptr && !segment.range.target().abandoned()) {
+    std::memcpy(segment.range.data(), segment.bounce, segment.range.length());
   }
   rail.counters().reads.add(1);
-  rail.counters().bytes_read.add(segment.range.length);
-  settle(vacate(state, slot), nullptr);
+  rail.counters().bytes_read.add(segment.range.length());
+  settle(vacate(state, slot), {});
 }
 
 Fetcher::Range Fetcher::vacate(RailState& state, std::size_t slot) noexcept {
@@ -269,28 +266,22 @@ Fetcher::Range Fetcher::vacate(RailState& state, std::size_t slot) noexcept {
   segment.state = Segment::State::free;
   state.memory.close(slot);
   --state.count;
-  state.bytes -= segment.range.length;
+  state.bytes -= segment.range.length();
   return segment.range;
 }
 
-/// A job ends only when none of its segments is left on a rail.
-void Fetcher::settle(const Range& range, const char* failure) {
-  Job& job = *range.job;
-  job.failure = job.failure != nullptr ? job.failure : failure;
-  job.left -= range.length;
-  if (job.left == 0) {
-    Transfer& target = *job.target;
-    Status status = job.failure != nullptr ? Status(Code::unreachable, job.failure) : Status();
-    // Also after a failure, lest what the NIC wrote land on top of what comes another way.
-    if (const Status flushed = flush(target); status && !flushed) {
-      status = Status(Code::device_error, flushed.message());
-    }
-    jobs_.erase(range.job);
-    for (auto& [id, state] : rail_states_) {
-      state.starved = state.starved && !jobs_.empty();
-    }
-    target.owner->fetched(target, status);
+void Fetcher::settle(const Range& range, const Status& status) {
+  if (!range.is_last()) {
+    return range.settle(status);
   }
+  if (--fetches_ == 0) {
+    for (auto& [id, state] : rail_states_) {
+      state.starved = false;
+    }
+  }
+  // Also after a failure, lest what the NIC wrote land on top of what comes another way.
+  const Status flushed = flush(range.target());
+  range.settle(status && !flushed ? Status(Code::device_error, flushed.message()) : status);
 }
 
 void Fetcher::on_rail_down(const Rail& rail) {
@@ -301,7 +292,7 @@ void Fetcher::on_rail_down(const Rail& rail) {
       }
     }
   }
-  host_.want_work();
+  host_.wake();
 }
 
 void Fetcher::forget(const RegionMemory& region) noexcept {
@@ -311,11 +302,16 @@ void Fetcher::forget(const RegionMemory& region) noexcept {
 }
 
 void Fetcher::stop() noexcept {
+  for (auto& [id, state] : rail_states_) {
+    for (std::size_t slot = 0; slot < segment_slots; ++slot) {
+      if (state.segments[slot].state != Segment::State::free) {
+        settle(vacate(state, slot), host_.fault().status());
+      }
+    }
+  }
   rail_states_.clear();
-  waiting_.clear();
-  for (const Job& job : std::exchange(jobs_, {})) {
-    static_cast<void>(flush(*job.target));
-    job.target->owner->fetched(*job.target, host_.fault().status());
+  for (; !waiting_.empty(); waiting_.pop_front()) {
+    settle(waiting_.front(), host_.fault().status());
   }
   while (Transfer* target = new_.pop()) {
     target->owner->fetched(*target, host_.fault().status());

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <deque>
-#include <list>
 #include <map>
 
+#include "channels/fetch_range.h"
 #include "channels/verbs/rail_memory.h"
 #include "core/base/queue.h"
 
@@ -18,10 +18,10 @@ class Fetcher {
   Fetcher(PathHost& host, Rails& rails, std::size_t first_tag)
       : host_(host), rails_(rails), first_tag_(first_tag) {}
 
-  void fetch(Transfer& target) noexcept;
+  void fetch(std::span<Transfer> targets) noexcept;
   /// Starts every segment that there is room for.
   void dispatch();
-  bool still_fills(const Request& request);
+  bool still_fills(const Batch& batch);
   void on_grant(const Grant& grant);
   void on_read(const Rail& rail, std::size_t tag);
   void on_rail_down(const Rail& rail);
@@ -30,20 +30,10 @@ class Fetcher {
   void stop() noexcept;
 
  private:
-  struct Job {
-    Transfer* target = nullptr;
-    /// The longest segment worth asking for.
-    std::size_t step = max_segment_bytes;
-    /// Bytes that have neither arrived nor been given up.
-    std::size_t left = 0;
+  /// Its target's `handle` is the longest segment worth asking for.
+  struct Range : FetchRange {
+    /// Of its memory, where that matters.
     int numa_node = -1;
-    const char* failure = nullptr;
-  };
-
-  struct Range {
-    std::list<Job>::iterator job{};
-    std::size_t offset = 0;
-    std::size_t length = 0;
   };
 
   struct Segment {
@@ -75,21 +65,22 @@ class Fetcher {
   };
 
   void admit(Transfer& target);
-  RailState* choose_lane(const Job& job);
+  RailState* choose_rail(const Range& range);
   void start(RailState& state);
   void read(RailState& state, std::size_t slot, RemoteAddress from);
   void shorten(RailState& state, Range& range, std::size_t length);
   static Range vacate(RailState& state, std::size_t slot) noexcept;
   void starve(RailState& state, std::size_t slot);
-  [[nodiscard]] const char* find_obstacle(const Job& job) const noexcept;
+  [[nodiscard]] const char* find_obstacle(const Transfer& target) const noexcept;
   void confirm_stores(RailState& state) const;
-  void settle(const Range& range, const char* failure);
+  void settle(const Range& range, const Status& status);
 
   PathHost& host_;
   Rails& rails_;
   const std::size_t first_tag_;
   Queue<Transfer> new_;
-  std::list<Job> jobs_;
+  /// Those that have been admitted, and have not ended.
+  std::size_t fetches_ = 0;
   std::deque<Range> waiting_;
   std::map<std::uint32_t, RailState> rail_states_;
 };

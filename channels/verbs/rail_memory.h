@@ -3,6 +3,7 @@
 #include <array>
 #include <unordered_map>
 
+#include "core/path/channel.h"
 #include "transport/shared/rails/rails.h"
 
 namespace tensorwire::detail {

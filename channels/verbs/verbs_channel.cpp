@@ -6,14 +6,15 @@ namespace tensorwire::detail {
 namespace {
 
 /// Serves twice: as `verbs` for sources on the host, and as `gpudirect` for those on a GPU.
-class VerbsChannel final : public Channel, private RailUser {
+class VerbsChannel final : public Channel, public Revocable, private RailUser {
  public:
   VerbsChannel(PathHost& host, DeviceType sources)
-      : Channel(host),
+      : Channel(host, {.for_devices = sources != DeviceType::cpu,
+                       .can_store = sources == DeviceType::cpu}),
         sources_(sources),
         rails_(Rails::of(host)),
         exposer_(host, rails_),
-        fetcher_(host, rails_, is_for_devices() ? segment_slots : 0) {
+        fetcher_(host, rails_, traits.for_devices ? segment_slots : 0) {
     rails_.add(*this);
   }
   ~VerbsChannel() override { rails_.remove(*this); }
@@ -31,9 +32,9 @@ class VerbsChannel final : public Channel, private RailUser {
     }
   }
 
-  bool work() override {
+  Turn work() override {
     fetcher_.dispatch();
-    return false;
+    return Turn::idle;
   }
 
   void stop() noexcept override {
@@ -41,13 +42,9 @@ class VerbsChannel final : public Channel, private RailUser {
     fetcher_.stop();
   }
 
-  [[nodiscard]] bool is_for_devices() const noexcept override {
-    return sources_ != DeviceType::cpu;
-  }
-
   [[nodiscard]] Fit fit(const Piece& source) const noexcept override {
     if (source.device.type != sources_ || rails_.first_working() == nullptr ||
-        (is_for_devices() && !suits_gpudirect(source))) {
+        (traits.for_devices && !suits_gpudirect(source))) {
       return Fit::unable;
     }
     // Other small tensors would be copied twice either way, and the transport needs no grants.
@@ -60,10 +57,12 @@ class VerbsChannel final : public Channel, private RailUser {
     return true;
   }
   bool share(Transfer& source, ByteBuffer& to) override { return exposer_.share(source, to); }
-  void withdraw(Transfer& source, std::uint64_t /*notice*/) override { exposer_.withdraw(source); }
+  Withdrawal withdraw(Transfer& source, std::uint64_t /*notice*/) override {
+    exposer_.withdraw(source);
+    return Withdrawal::unsure;
+  }
   bool still_touches(const Transfer& source) override { return exposer_.has_keys(source); }
-  [[nodiscard]] bool can_store() const noexcept override { return !is_for_devices(); }
-  bool still_fills(const Request& request) override { return fetcher_.still_fills(request); }
+  bool still_fills(const Batch& batch) override { return fetcher_.still_fills(batch); }
   void release(Transfer& source) override { exposer_.release(source); }
   void forget(const RegionMemory& region) override {
     exposer_.forget(region);
@@ -75,10 +74,10 @@ class VerbsChannel final : public Channel, private RailUser {
     return reader.get<VerbsOffer>().address <= ~length && reader.ok() &&
            reader.left() % sizeof(RailKey) == 0;
   }
-  void fetch(Transfer& target) noexcept override { fetcher_.fetch(target); }
+  void fetch(std::span<Transfer> targets) noexcept override { fetcher_.fetch(targets); }
 
  private:
-  void on_rail_up() override { host().want_reshare(); }
+  void on_rail_up() override { host().offers_changed(); }
   bool on_rail_down(Rail& rail) override {
     exposer_.on_rail_down(rail);
     fetcher_.on_rail_down(rail);

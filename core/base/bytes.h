@@ -26,17 +26,15 @@ Bytes bytes_of(const T& value) noexcept {
 inline void copy_bytes(void* to, const void* from, std::size_t size) noexcept {
   auto* target = static_cast<std::byte*>(to);
   const auto* source = static_cast<const std::byte*>(from);
-  if (size >= min_styled_bytes) {
-    copy_in_style(CopyStyle::vector, target, source, size);
-  } else if (size > 32) {
-    std::memcpy(target, source, size);
-  } else if (size > 16) {
-    std::memcpy(target, source, 16);
-    std::memcpy(target + size - 16, source + size - 16, 16);
-  } else if (size >= 8) {
+  if (size == 0) {
+    return;
+  }
+  if (size >= 8 && size <= 16) {
     std::memcpy(target, source, 8);
     std::memcpy(target + size - 8, source + size - 8, 8);
-  } else if (size != 0) {
+  } else if (size >= min_styled_bytes) {
+    copy_in_style(CopyStyle::vector, target, source, size);
+  } else {
     std::memcpy(target, source, size);
   }
 }
@@ -91,6 +89,21 @@ class ByteBuffer {
   std::unique_ptr<std::byte[]> data_;
   std::size_t size_ = 0;
   std::size_t capacity_ = 0;
+};
+
+/// Writes to memory that is known to be large enough.
+struct ByteCursor {
+  std::byte* next;
+
+  void append(Bytes bytes) noexcept {
+    copy_bytes(next, bytes.data(), bytes.size());
+    next += bytes.size();
+  }
+  template <Plain T>
+  void put(const T& value) noexcept {
+    std::memcpy(next, &value, sizeof value);
+    next += sizeof value;
+  }
 };
 
 /// Reads a peer's bytes. Past their end it gives zeros and empty views, and stops being `ok()`.

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <algorithm>
-#include <cstddef>
+#include <span>
 #include <utility>
-#include <vector>
 
 namespace tensorwire::detail {
 
@@ -15,7 +13,6 @@ class Queue {
   [[nodiscard]] bool empty() const noexcept { return first_ == nullptr; }
   /// Null if empty.
   [[nodiscard]] T* first() const noexcept { return first_; }
-  [[nodiscard]] static T* after(const T& element) noexcept { return static_cast<T*>(element.next); }
 
   void push(T& element) noexcept {
     element.next = nullptr;
@@ -25,6 +22,12 @@ class Queue {
       last_->next = &element;
     }
     last_ = &element;
+  }
+
+  void push(std::span<T> elements) noexcept {
+    for (T& element : elements) {
+      push(element);
+    }
   }
 
   void push_front(T& element) noexcept {
@@ -39,64 +42,14 @@ class Queue {
   T* pop() noexcept {
     T* element = first_;
     if (element != nullptr) {
-      first_ = after(*element);
+      first_ = static_cast<T*>(element->next);
     }
     return element;
-  }
-
-  /// Offers each element in turn to `take`, and keeps those for which it gives false.
-  template <typename Take>
-  void extract(Take take) {
-    Queue rest = std::exchange(*this, Queue());
-    while (T* element = rest.pop()) {
-      if (!take(*element)) {
-        push(*element);
-      }
-    }
   }
 
  private:
   T* first_ = nullptr;
   T* last_ = nullptr;
-};
-
-/// A queue with random access that, unlike a deque, allocates only when it grows.
-template <typename T>
-class Ring {
- public:
-  [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
-  [[nodiscard]] std::size_t size() const noexcept { return size_; }
-  T& operator[](std::size_t index) noexcept { return slots_[(first_ + index) & mask_]; }
-  T& front() noexcept { return slots_[first_]; }
-
-  /// After this, the next `push` cannot throw.
-  void make_room() {
-    if (size_ == slots_.size()) [[unlikely]] {
-      std::vector<T> slots(std::max<std::size_t>(8, 2 * size_));
-      for (std::size_t index = 0; index < size_; ++index) {
-        slots[index] = std::move((*this)[index]);
-      }
-      slots_ = std::move(slots);
-      mask_ = slots_.size() - 1;
-      first_ = 0;
-    }
-  }
-  void push(T value) {
-    make_room();
-    (*this)[size_++] = std::move(value);
-  }
-  void pop() noexcept {
-    first_ = (first_ + 1) & mask_;
-    --size_;
-  }
-  void pop_back() noexcept { --size_; }
-  void clear() noexcept { size_ = 0; }
-
- private:
-  std::vector<T> slots_;
-  std::size_t mask_ = 0;
-  std::size_t first_ = 0;
-  std::size_t size_ = 0;
 };
 
 }  // namespace tensorwire::detail

@@ -1,11 +1,17 @@
-// How the loop changes hands. driver_waiter.cpp and driver_thread.cpp have what each holder does.
-
 #include "core/loop/driver.h"
+
+#include <sched.h>
 
 #include "platform/error.h"
 #include "platform/thread.h"
 
 namespace tensorwire::detail {
+namespace {
+
+/// How long work that nobody waits for, such as a handshake, may lie between blocking calls.
+constexpr Duration nap = std::chrono::milliseconds(2);
+
+}  // namespace
 
 Driver::~Driver() {
   for (Task* task = mail_.exchange(nullptr); task != nullptr;) {
@@ -157,7 +163,7 @@ void Driver::release(bool leading) noexcept {
       restart_thread();
     }
     if (leading && (next & (has_sleeping_followers | summoned)) == has_sleeping_followers) {
-      wake_a_follower();
+      followers_.wake_one();
     }
     return;
   }
@@ -209,6 +215,200 @@ bool Driver::should_sleep() noexcept {
       return loop_.prepare_sleep();
   }
   return false;
+}
+
+// A thread that is blocked in a call.
+
+void Driver::wait(Waiter& waiter, Hold hold) noexcept {
+  bool spun = false;
+  bool slept = false;
+  for (;;) {
+    if (hold == Hold::leader) {
+      lead(waiter);
+    }
+    leave(hold);
+    if (waiter.done() || waiter.poll_is_over(loop_)) {
+      break;
+    }
+    if (!has_leader(state_.load())) {
+      ::sched_yield();  // Only a visitor is in the way, if anyone.
+    } else if (std::exchange(spun, true) || !followers_.spin(waiter)) {
+      followers_.sleep(waiter);
+      slept = true;
+    }
+    if (waiter.done()) {
+      break;
+    }
+    hold = !has_leader(state_.load()) ? enter(true) : Hold::none;
+  }
+  // This thread may have been woken to lead. If so, another must.
+  if (slept && !has_leader(state_.load())) {
+    followers_.wake_one();
+  }
+}
+
+std::size_t Driver::poll(TimePoint until) noexcept {
+  Waiter waiter;
+  waiter.polling_ = true;
+  waiter.until_ = until;
+  waiter.callbacks_before_ = loop_.callbacks_run();
+  if ((state_.load(std::memory_order_relaxed) & embedded) != 0) {
+    thread_bell_.clear();
+    waiter.checks_sockets_ = true;
+  }
+  wait(waiter, enter(true));
+  return loop_.callbacks_run() - waiter.callbacks_before_;
+}
+
+void Driver::finish(Waiter& waiter) noexcept {
+  if (&waiter == leader_) {
+    waiter.state_.store(Waiter::finished, std::memory_order_release);
+  } else {
+    waiter.finish();
+  }
+}
+
+void Driver::lead(Waiter& waiter) noexcept {
+  leader_ = &waiter;
+  leads_.store(leads_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  const bool runs_callbacks = !threaded_;
+  loop_.end_round();
+  if (waiter.checks_sockets_) {
+    loop_.check_sockets(Clock::now());
+  } else if (waiter.polling_) {
+    loop_.check_sockets_if_due(Clock::now());
+  } else if (loop_.neglected()) {
+    // A run of calls that each end at once must not starve the other pipes.
+    loop_.check_sockets(Clock::now());
+    turn(runs_callbacks);
+  }
+  spinner_.found_work();
+  while (!waiter.done() || (draining_ && runs_callbacks)) {
+    if (!runs_callbacks && loop_.has_callbacks()) {
+      break;
+    }
+    const bool worked = turn(runs_callbacks);
+    if (waiter.poll_is_over(loop_) || (waiter.polling_ && polls_ended_)) {
+      finish(waiter);
+    }
+    if (runs_callbacks && (state_.load(std::memory_order_relaxed) & has_sleeping_followers) != 0) {
+      followers_.end_polls();
+    }
+    if (!worked && (!waiter.done() || draining_) && should_sleep()) {
+      sleep_as_leader(draining_ ? never : waiter.until_);
+    }
+  }
+  leader_ = nullptr;
+  threaded_ = threaded_ || retired_;
+}
+
+void Driver::catch_up(Hold hold, bool thorough) noexcept {
+  if (hold == Hold::visitor || hold == Hold::leader) {
+    thorough ? loop_.check_sockets(Clock::now()) : loop_.check_sockets_if_due(Clock::now());
+    loop_.turn(false);
+  }
+}
+
+void Driver::lead_once() noexcept {
+  Waiter finished;
+  finished.state_.store(Waiter::finished, std::memory_order_relaxed);
+  wait(finished, Hold::leader);
+}
+
+void Driver::sleep_as_leader(TimePoint until) noexcept {
+  until = std::min(until, loop_.take_waking_time());
+  changes_seen_by_leader_ = loop_.reactor().changes();
+  if (!try_release(held, 0)) {
+    return;
+  }
+  const TimePoint start = Clock::now();
+  leader_bell_.wait(until, loop_.reactor().fd());
+  while ((state_.fetch_or(held, std::memory_order_acquire) & held) != 0) {
+    ::sched_yield();
+  }
+  const TimePoint now = Clock::now();
+  spinner_.woke_after(now - start);
+  loop_.check_sockets(now);
+}
+
+// The context's own thread.
+
+void Driver::run_thread() noexcept {
+  std::uint32_t leads_seen = leads_.load(std::memory_order_relaxed);
+  Duration slept{};
+  for (;;) {
+    std::uint32_t state = state_.load();
+    if ((state & guarding) != 0) {
+      guard();
+      continue;
+    }
+    const std::uint32_t leads = leads_.load(std::memory_order_relaxed);
+    const bool others_lead = std::exchange(leads_seen, leads) != leads;
+    const bool needed = (state & (summoned | has_mail)) != 0 || loop_.owes_callbacks();
+    if (others_lead && ((state & led) != 0 || !needed)) {
+      thread_bell_.wait(Clock::now() + nap);
+    } else if ((state & led) != 0) {
+      if (state_.compare_exchange_strong(state, state | dormant)) {
+        thread_bell_.wait(never);
+        state_.fetch_and(~dormant);
+        --leads_seen;  // Its next call is likely to come at once.
+      }
+    } else if ((state & held) != 0) {
+      ::sched_yield();
+    } else if (state_.compare_exchange_strong(state, (state | held | led) & ~summoned)) {
+      if (!serve(slept)) {
+        return;
+      }
+    }
+  }
+}
+
+/// One nap on the reactor. The guard ends unless blocking calls go on, and nothing else happens.
+void Driver::guard() noexcept {
+  const std::uint32_t leads = leads_.load(std::memory_order_relaxed);
+  const TimePoint until = Clock::now() + nap;
+  if ((state_.load() & (summoned | has_mail)) != 0 ||
+      thread_bell_.wait(until, loop_.reactor().fd()) ||
+      (leads == leads_.load(std::memory_order_relaxed) && Clock::now() >= until)) {
+    state_.fetch_and(~guarding);
+  }
+}
+
+/// Leads until a blocked thread can do as well, or there is nothing to do; then sleeps once, and
+/// notes for how long. Gives false when the thread is to end.
+bool Driver::serve(Duration& slept) noexcept {
+  thread_runs_ = true;
+  if (slept != Duration::zero()) {
+    spinner_.woke_after(std::exchange(slept, Duration::zero()));
+  }
+  loop_.check_sockets(Clock::now());
+  for (;;) {
+    const bool worked = turn(true);
+    if (!draining_ && !loop_.has_callbacks()) {
+      if (retired_) {
+        thread_runs_ = false;
+        release(true);
+        return false;
+      }
+      if (followers_.any() && !loop_.owes_callbacks() && try_release(held | led, 0)) {
+        followers_.wake_one();
+        thread_bell_.wait(Clock::now() + nap);
+        return true;
+      }
+    }
+    if (worked || !should_sleep()) {
+      continue;
+    }
+    const TimePoint until = loop_.take_waking_time();
+    changes_seen_by_thread_ = loop_.reactor().changes();
+    if (try_release(held | led, watching)) {
+      const TimePoint start = Clock::now();
+      thread_bell_.wait(until, loop_.reactor().fd());
+      slept = Clock::now() - start;
+      state_.fetch_and(~watching);
+      return true;
+    }
+  }
 }
 
 }  // namespace tensorwire::detail

@@ -6,34 +6,12 @@
 #include <mutex>
 #include <thread>
 
-#include "core/loop/loop.h"
+#include "core/loop/followers.h"
 #include "core/loop/poll_fd.h"
 #include "core/loop/spinner.h"
 #include "platform/wait.h"
 
 namespace tensorwire::detail {
-
-/// A thread that is blocked in a call.
-class Waiter {
- public:
-  [[nodiscard]] bool done() const noexcept {
-    return state_.load(std::memory_order_acquire) == finished;
-  }
-
-  Waiter* next = nullptr;
-
- private:
-  friend class Driver;
-  enum : std::uint32_t { awake, asleep, finished };
-
-  std::atomic<std::uint32_t> state_ = awake;
-  /// For `poll`: any callback ends the wait, and so does this time.
-  bool polling_ = false;
-  /// A socket may be why it was called.
-  bool checks_sockets_ = false;
-  TimePoint until_ = never;
-  std::size_t callbacks_before_ = 0;
-};
 
 /// Decides which thread holds a loop. Waking a thread costs hundreds of times as much as a hop
 /// over shared memory, so whoever is awake does the work:
@@ -48,7 +26,7 @@ class Waiter {
 /// Between blocking calls nobody leads. The context's thread *naps* through such gaps. If other
 /// pipes owe callbacks, it *guards* them meanwhile, by napping on the reactor. When all is quiet it
 /// *watches* the reactor.
-class Driver {
+class Driver : private LoopState {
  public:
   enum class Hold : std::uint8_t { none, inside, visitor, leader };
 
@@ -65,7 +43,7 @@ class Driver {
     std::uint32_t state = state_.load(std::memory_order_relaxed);
     Hold hold = Hold::inside;
     while ((state & held) == 0) {
-      const bool leads = to_lead && (state & (led | summoned)) == 0;
+      const bool leads = to_lead && !has_leader(state);
       if (state_.compare_exchange_weak(state, state | held | (leads ? led : 0U),
                                        std::memory_order_acquire, std::memory_order_relaxed)) {
         hold = leads ? Hold::leader : Hold::visitor;
@@ -135,23 +113,6 @@ class Driver {
   void retire(bool join) noexcept;
 
  private:
-  enum : std::uint32_t {
-    held = 1U << 0,
-    led = 1U << 1,
-    has_mail = 1U << 2,
-    has_sleeping_followers = 1U << 3,
-    /// The context's thread is on its way, and nobody else may lead.
-    summoned = 1U << 4,
-    /// It sleeps on the reactor.
-    watching = 1U << 5,
-    /// It sleeps with no time limit, since one leader has been waiting for long.
-    dormant = 1U << 6,
-    /// It naps on the reactor, or is about to.
-    guarding = 1U << 7,
-    /// The user's loop sleeps on `poll_fd_`, in the place of the context's thread.
-    embedded = 1U << 8,
-  };
-
   std::uint32_t push_mail(Task& task) noexcept;
   void read_mail() noexcept;
   bool turn(bool run_callbacks) noexcept;
@@ -164,11 +125,6 @@ class Driver {
   void lead(Waiter& waiter) noexcept;
   void lead_once() noexcept;
   void sleep_as_leader(TimePoint until) noexcept;
-  bool spin_as_follower(const Waiter& waiter) noexcept;
-  void sleep_as_follower(Waiter& waiter) noexcept;
-  void wake_a_follower() noexcept;
-  void wake_polling_followers() noexcept;
-  [[nodiscard]] bool poll_is_over(const Waiter& waiter) const noexcept;
 
   void run_thread() noexcept;
   void guard() noexcept;
@@ -179,7 +135,6 @@ class Driver {
   alignas(64) std::atomic<std::uint32_t> state_ = 0;
   /// The newest task first.
   std::atomic<Task*> mail_ = nullptr;
-  std::atomic<std::uint32_t> spinning_followers_ = 0;
   /// Counts blocking calls that led. While it moves, the context's thread keeps out of the way.
   std::atomic<std::uint32_t> leads_ = 0;
 
@@ -193,10 +148,8 @@ class Driver {
   bool draining_ = false;
   bool retired_ = false;
   bool polls_ended_ = false;
-  std::size_t callbacks_announced_ = 0;
 
-  std::mutex followers_mutex_;
-  Queue<Waiter> followers_;
+  Followers followers_{loop_, state_};
   Bell leader_bell_;
   Bell thread_bell_;
   std::mutex poll_fd_mutex_;

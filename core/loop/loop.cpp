@@ -29,17 +29,20 @@ Loop::~Loop() {
   }
 }
 
-void Loop::enrol() {
+void Loop::enrol(Poller& poller) {
   const std::size_t room = std::bit_ceil(enrolled_ + 1);
   polled_.reserve(room);
   unflushed_.reserve(room);
   ++enrolled_;
+  poller.enrolled_ = true;
+  poller.active_ = poller.flush_due_ = false;
 }
 
 void Loop::withdraw(Poller& poller) noexcept {
   std::erase(polled_, &poller);
   std::erase(unflushed_, &poller);
-  --enrolled_;
+  enrolled_ -= std::exchange(poller.enrolled_, false) ? 1 : 0;
+  poller.active_ = poller.flush_due_ = true;
 }
 
 bool Loop::turn(bool run_callbacks) noexcept {

@@ -34,9 +34,11 @@ class Poller {
 
  private:
   friend class Loop;
-  bool active_ = false;
+  bool enrolled_ = false;
   bool worked_ = false;
-  bool flush_due_ = false;
+  /// These two are also set while it is not enrolled, so that the loop then ignores it.
+  bool active_ = true;
+  bool flush_due_ = true;
 };
 
 /// A context's event loop. All of it, and all that it drives, belongs to the one thread that holds
@@ -54,7 +56,7 @@ class Loop {
   Reactor& reactor() noexcept { return reactor_; }
 
   /// Makes room for one more poller, so that the calls below cannot fail.
-  void enrol();
+  void enrol(Poller& poller);
   void withdraw(Poller& poller) noexcept;
   [[nodiscard]] bool has_pollers() const noexcept { return enrolled_ != 0; }
   void activate(Poller& poller) noexcept {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/path/pipe_io.h"
+
 namespace tensorwire::detail {
 namespace {
 
@@ -14,198 +16,182 @@ PathId take_lowest(PathMask& mask) {
   return id;
 }
 
-std::string_view noun_of(const PathType& type) {
-  return type.role == PathRole::transport ? "transport" : "channel";
-}
-
 }  // namespace
 
-class PathSet::Slot final : public PathHost {
- public:
-  Slot(PathSet& set, const PathChoice& choice)
-      : type(*choice.type), refusal(choice.refusal), set_(set), named_(choice.named) {}
+PathHost::PathHost(PathSet& set, const PathChoice& choice)
+    : set_(set),
+      fault_(set.fault_),
+      type_(*choice.type),
+      named_(choice.named),
+      refusal_(choice.refusal) {}
 
-  [[nodiscard]] bool connecting() const noexcept override { return set_.connecting_; }
-  [[nodiscard]] PathInstance& needed() const noexcept override {
-    return *set_.find(type.needs)->instance;
-  }
-  [[nodiscard]] PathId transport() const noexcept override { return set_.transport_; }
-  [[nodiscard]] PipeIo& io() const noexcept override { return set_.host_.io(); }
-  [[nodiscard]] PathSet& paths() const noexcept override { return set_; }
-  [[nodiscard]] Fault& fault() const noexcept override { return set_.fault_; }
+bool PathHost::connecting() const noexcept { return set_.connecting_; }
 
-  [[nodiscard]] bool works(PathId other) const noexcept override { return set_.usable(other); }
-  [[nodiscard]] bool named() const noexcept override { return named_; }
-  void warn(std::string_view text) override {
-    set_.host_.warn(fmt::format("pipe to {}: {}", set_.fault_.peer(), text));
-  }
+PathInstance& PathHost::needed() const noexcept { return *set_.find(type_.needs)->instance_; }
 
-  void send(std::uint64_t argument, Bytes body) override {
-    set_.output_.control({.type = FrameType::control, .path = type.id, .argument = argument}, body);
-  }
-  void accept() override {
-    if (!refused() && !std::exchange(accepted_, true)) {
-      set_.output_.control({.type = FrameType::verdict, .path = type.id, .flags = verdict_works});
-      note_agreement();
-    }
-  }
-  void refuse(std::string reason) override {
-    if (!refused()) {
-      announce(reason);
-      note_refusal(std::move(reason));
-    }
-  }
-  void take_over() override {
-    refusal.clear();
-    set_.usable_ |= mask_of(type.id);
-    set_.move_to(*this);
-    set_.host_.paths_changed();
-  }
-  void want_polls() noexcept override { set_.polled_.push_back(instance.get()); }
-  void want_work() noexcept override { set_.working_ |= mask_of(type.id); }
-  void want_output() noexcept override { set_.producing_ |= mask_of(type.id); }
-  void want_reshare() noexcept override { set_.resharing_ |= mask_of(type.id); }
+PipeIo& PathHost::io() const noexcept { return *set_.io_; }
 
-  [[nodiscard]] bool refused() const noexcept { return !refusal.empty(); }
-  void announce(std::string_view reason) {
-    set_.output_.control({.type = FrameType::verdict, .path = type.id}, reason_bytes(reason));
+void PathHost::warn(std::string_view text) {
+  set_.observer_.log(LogLevel::warning, fmt::format("pipe to {}: {}", fault_.peer(), text));
+}
+
+void PathHost::send(std::uint64_t argument, Bytes body) {
+  TENSORWIRE_ASSERT(body.size() <= max_control_bytes);
+  set_.output_.control({.type = FrameType::control, .path = type_.id, .argument = argument}, body);
+}
+
+void PathHost::wake() noexcept {
+  set_.woken_ |= mask_of(type_.id);
+  if (set_.io_ != nullptr) {
+    set_.io_->activate();
   }
-  void note_peer_accepted() {
-    peer_accepted_ = true;
+}
+
+void PathHost::accept() {
+  if (!refused() && !std::exchange(accepted_, true)) {
+    set_.output_.control({.type = FrameType::verdict, .path = type_.id, .flags = verdict_works});
     note_agreement();
   }
-  void note_refusal(std::string reason) {
-    refusal = std::move(reason);
-    set_.usable_ &= ~mask_of(type.id);
-    if (set_.settled_) {
-      set_.warn_once(*this, refusal);
-      set_.host_.paths_changed();
-    }
+}
+
+void PathHost::refuse(std::string reason) {
+  if (!refused()) {
+    announce(reason);
+    note_refusal(std::move(reason));
   }
+}
 
-  const PathType& type;
-  std::string refusal;
-  /// Why it last left a tensor to another channel.
-  std::string remark;
-  std::unique_ptr<PathInstance> instance;
-  bool started = false;
-  /// It has worked at both ends, whatever has happened since.
-  bool agreed = false;
+void PathHost::take_over() {
+  refusal_.clear();
+  set_.usable_ |= mask_of(type_.id);
+  set_.move_to(*this);
+  set_.observer_.paths_changed();
+}
 
- private:
-  void note_agreement() {
-    if (accepted_ && peer_accepted_ && !refused() && !agreed) {
-      agreed = true;
-      set_.usable_ |= mask_of(type.id);
-      set_.channels_[index_of(type.id)] = instance != nullptr ? instance->as_channel() : nullptr;
-      if (DeviceLink* devices = instance != nullptr ? instance->as_device_link() : nullptr) {
-        set_.devices_ = devices;
-      }
-    }
+void PathHost::offers_changed() noexcept { set_.changed_offers_ |= mask_of(type_.id); }
+
+void PathHost::announce(std::string_view refusal) {
+  set_.output_.control({.type = FrameType::verdict, .path = type_.id}, reason_bytes(refusal));
+}
+
+void PathHost::note_agreement() {
+  if (!accepted_ || !peer_accepted_ || refused() || std::exchange(agreed_, true)) {
+    return;
   }
+  set_.usable_ |= mask_of(type_.id);
+  set_.channels_[index_of(type_.id)] = dynamic_cast<Channel*>(instance_.get());
+  set_.revocables_[index_of(type_.id)] = dynamic_cast<Revocable*>(instance_.get());
+  if (type_.id == PathId::stream) {
+    set_.in_band_ = dynamic_cast<InBand*>(instance_.get());
+  } else if (type_.id == PathId::devices) {
+    set_.devices_ = dynamic_cast<DeviceLink*>(instance_.get());
+  }
+}
 
-  PathSet& set_;
-  const bool named_;
-  bool accepted_ = false;
-  bool peer_accepted_ = false;
-};
+void PathHost::note_refusal(std::string reason) {
+  refusal_ = std::move(reason);
+  set_.usable_ &= ~mask_of(type_.id);
+  if (set_.settled_) {
+    set_.warn_once(*this, refusal_);
+    set_.observer_.paths_changed();
+  }
+}
 
-PathSet::PathSet(std::span<const PathChoice> choices, bool connecting, SessionHost& host,
-                 Link& link, Output& output, Fault& fault)
-    : host_(host), link_(link), output_(output), fault_(fault), connecting_(connecting) {
-  polled_.reserve(choices.size());
+PathSet::PathSet(std::span<const PathChoice> choices, bool connecting, PathObserver& observer,
+                 PipeIo* io, Link& link, Output& output, Fault& fault)
+    : observer_(observer),
+      io_(io),
+      link_(link),
+      output_(output),
+      fault_(fault),
+      connecting_(connecting) {
+  paths_.reserve(choices.size());
   for (const PathChoice& choice : choices) {
-    slots_.push_back(std::make_unique<Slot>(*this, choice));
+    by_id_[index_of(choice.type->id)] = &paths_.emplace_back(*this, choice);
   }
 }
 
 PathSet::~PathSet() { clear(); }
 
-PathSet::Slot* PathSet::find(PathId id) const noexcept {
-  const auto found = std::find_if(slots_.begin(), slots_.end(),
-                                  [&](const auto& slot) { return slot->type.id == id; });
-  return found != slots_.end() ? found->get() : nullptr;
-}
-
 PathMask PathSet::known() const noexcept {
   PathMask mask = 0;
-  for (const auto& slot : slots_) {
-    mask |= mask_of(slot->type.id);
+  for (const PathHost& path : paths_) {
+    mask |= mask_of(path.type_.id);
   }
   return mask;
 }
 
 void PathSet::start(PathMask known_to_peer) {
-  for (const auto& slot : slots_) {
-    if ((known_to_peer & mask_of(slot->type.id)) == 0) {
-      slot->refusal = slot->refused() ? slot->refusal : "the peer's build lacks it";
-    } else if (slot->refused()) {
-      slot->announce(slot->refusal);
+  for (PathHost& path : paths_) {
+    if ((known_to_peer & mask_of(path.type_.id)) == 0) {
+      path.refusal_ = path.refused() ? path.refusal_ : "the peer's build lacks it";
+    } else if (path.refused()) {
+      path.announce(path.refusal_);
     }
   }
 }
 
 void PathSet::on_verdict(const FrameHeader& header, Bytes body) {
-  Slot* slot = find(header.path);
-  if (slot == nullptr) {
+  PathHost* path = find(header.path);
+  if (path == nullptr) {
     fault_.breach("it judged path {}, which this end never named", index_of(header.path));
   } else if (header.flags == verdict_works) {
-    slot->note_peer_accepted();
-  } else if (!slot->refused()) {
-    slot->note_refusal("at the peer: " + reason_text(body));
+    path->peer_accepted_ = true;
+    path->note_agreement();
+  } else if (!path->refused()) {
+    path->note_refusal("at the peer: " + reason_text(body));
   }
 }
 
 void PathSet::on_control(const FrameHeader& header, Bytes body) {
-  Slot* slot = find(header.path);
+  const PathHost* path = find(header.path);
   // The peer may have begun a trial before it learnt of the refusal.
-  if (slot != nullptr && slot->refused() && (!slot->agreed || slot->instance == nullptr)) {
+  if (path != nullptr && path->refused() && (!path->agreed_ || path->instance_ == nullptr)) {
     return;
   }
-  if (slot == nullptr || slot->instance == nullptr) {
-    fault_.breach("it addressed path {}, which is not running", index_of(header.path));
-    return;
+  if (path == nullptr || path->instance_ == nullptr) {
+    return fault_.breach("it addressed path {}, which is not running", index_of(header.path));
   }
-  slot->instance->on_control(header.argument, body);
+  path->instance_->on_control(header.argument, body);
 }
 
 bool PathSet::settle() {
   bool all_ended = true;
-  for (const auto& slot : slots_) {
-    const Slot* needed = find(slot->type.needs);
-    if (!slot->refused() && needed != nullptr && needed->refused()) {
-      slot->refusal = needed->refusal;
-      usable_ &= ~mask_of(slot->type.id);
+  for (PathHost& path : paths_) {
+    const PathHost* needed = find(path.type_.needs);
+    if (!path.refused() && needed != nullptr && needed->refused()) {
+      path.refusal_ = needed->refusal_;
+      usable_ &= ~mask_of(path.type_.id);
     }
-    const Slot* before = find(slot->type.after);
-    if (!slot->refused() && !slot->started && (needed == nullptr || needed->agreed) &&
-        (before == nullptr || before->agreed || before->refused())) {
-      slot->started = true;
-      if (slot->type.make != nullptr) {
-        slot->instance = slot->type.make(*slot);
-        slot->instance->start();
+    const PathHost* before = find(path.type_.after);
+    if (!path.refused() && !path.started_ && (needed == nullptr || needed->agreed_) &&
+        (before == nullptr || before->agreed_ || before->refused())) {
+      path.started_ = true;
+      if (path.type_.make != nullptr) {
+        path.instance_ = path.type_.make(path);
+        path.instance_->start();
       } else {
-        slot->accept();
+        path.accept();
       }
     }
-    all_ended = all_ended && (slot->refused() || slot->agreed);
+    all_ended = all_ended && (path.refused() || path.agreed_);
   }
   if (all_ended) {
     choose_transport();
     drop_unused();
     settled_ = true;
-    host_.paths_changed();
+    observer_.paths_changed();
   }
   return all_ended;
 }
 
 void PathSet::choose_transport() {
   std::string reasons;
-  for (const auto& slot : slots_) {
-    if (slot->type.role == PathRole::transport && usable(slot->type.id)) {
-      transport_ = slot->type.id;
-    } else if (slot->type.role == PathRole::transport) {
-      reasons += fmt::format("; {}: {}", slot->type.name, slot->refusal);
+  for (PathHost& path : paths_) {
+    if (path.type_.role == PathRole::transport && usable(path.type_.id)) {
+      transport_ = path.type_.id;
+    } else if (path.type_.role == PathRole::transport) {
+      reasons += fmt::format("; {}: {}", path.type_.name, path.refusal_);
     }
   }
   if (transport_ == PathId::none) {
@@ -218,25 +204,23 @@ void PathSet::choose_transport() {
 /// Frees the descriptors and memory of trials that led nowhere.
 void PathSet::drop_unused() {
   PathMask needed = 0;
-  for (auto slot = slots_.rbegin(); slot != slots_.rend(); ++slot) {
-    const PathType& type = (*slot)->type;
+  for (auto path = paths_.rbegin(); path != paths_.rend(); ++path) {
+    const PathType& type = path->type_;
     const bool used = type.role == PathRole::channel || type.role == PathRole::service
-                          ? (*slot)->agreed
+                          ? path->agreed_
                           : type.id == transport_ || (needed & mask_of(type.id)) != 0;
     if (used) {
       needed |= mask_of(type.needs);
     } else {
-      std::erase(polled_, (*slot)->instance.get());
-      (*slot)->instance.reset();
-      working_ &= ~mask_of(type.id);
+      drop(*path);
     }
   }
 }
 
-void PathSet::move_to(Slot& transport) noexcept {
-  transport_ = transport.type.id;
-  if (transport.instance != nullptr) {
-    link_.plan_move(transport_, *transport.instance->as_transport());
+void PathSet::move_to(PathHost& transport) noexcept {
+  transport_ = transport.type_.id;
+  if (transport.instance_ != nullptr) {
+    link_.plan_move(transport_, static_cast<TransportPath&>(*transport.instance_).transport());
   }
 }
 
@@ -244,7 +228,7 @@ bool PathSet::leave_transport(const Status& why) {
   if (!usable(PathId::tcp)) {
     return false;
   }
-  host_.count_fallback();
+  fallbacks_.add(1);
   find(std::exchange(transport_, PathId::tcp))->note_refusal(why.message());
   return true;
 }
@@ -272,6 +256,7 @@ bool PathSet::offer(Transfer& source, ByteBuffer& to) {
     to.put(std::uint8_t{0});
     if (channel(id)->offer(source, to)) {
       to.data()[start + 1] = static_cast<std::byte>(to.size() - start - 2);
+      TENSORWIRE_ASSERT(to.size() - start <= max_route_bytes);
       source.channel = id;
       return true;
     }
@@ -292,45 +277,68 @@ bool PathSet::check(const Route& route, std::uint64_t length) const noexcept {
   return named != nullptr && named->check(route.offer, length);
 }
 
-void PathSet::fetch(Transfer& target) noexcept {
-  Channel* by = channel(target.channel);
-  if (target.device.type == DeviceType::cpu || (by != nullptr && by->is_for_devices())) {
-    by->fetch(target);
-  } else {
-    devices_->land(target);
+void PathSet::fetch(std::span<Transfer> targets) noexcept {
+  while (!targets.empty()) {
+    const Transfer& first = targets.front();
+    const auto end = std::find_if(targets.begin(), targets.end(), [&](const Transfer& other) {
+      return other.channel != first.channel || other.device.type != first.device.type;
+    });
+    Channel* by = channel(first.channel);
+    if (first.device.type == DeviceType::cpu || (by != nullptr && by->traits.for_devices)) {
+      by->fetch({targets.begin(), end});
+    } else {
+      devices_->land({targets.begin(), end});
+    }
+    targets = {end, targets.end()};
   }
 }
 
-bool PathSet::is_ready(Request& request) {
-  if (devices_ == nullptr && request.on_device) {
-    request.status = fault_.describe(Code::invalid_device, "the peer refuses all use of GPUs");
+std::uint64_t PathSet::notices_due(const Batch& batch) const {
+  PathMask used = 0;
+  for (const Transfer& transfer : batch.transfers) {
+    used |= mask_of(transfer.channel);
   }
-  if (devices_ != nullptr && !devices_->is_ready(request)) {
+  std::uint64_t due = 0;
+  while (used != 0) {
+    Revocable* each = revocable(take_lowest(used));
+    due = each != nullptr ? std::max(due, each->notices_due(batch)) : due;
+  }
+  return due;
+}
+
+void PathSet::note_notice() noexcept {
+  ++notices_received_;
+  for (std::size_t index = 0; index < max_paths; ++index) {
+    if (channels_[index] != nullptr && channels_[index]->traits.spares_sender) {
+      by_id_[index]->wake();
+    }
+  }
+}
+
+bool PathSet::is_ready(Batch& batch) {
+  if (devices_ == nullptr && batch.on_device) {
+    batch.status = fault_.describe(Code::invalid_device, "the peer refuses all use of GPUs");
+  }
+  if (devices_ != nullptr && !devices_->is_ready(batch)) {
     return false;
   }
-  request.wait = DeviceWait::none;
+  batch.wait = DeviceWait::none;
   return true;
 }
 
 bool PathSet::note_passed_on(PathId from, std::string_view why) {
-  std::string& remark = find(from)->remark;
+  std::string& remark = find(from)->remark_;
   if (why.empty() || remark == why) {
     return false;
   }
   remark = why;
-  host_.paths_changed();
+  observer_.paths_changed();
   return true;
 }
 
-bool PathSet::reads_sources() const noexcept {
-  return std::any_of(slots_.begin(), slots_.end(), [](const auto& slot) {
-    return slot->instance != nullptr && slot->instance->reads_sources();
-  });
-}
-
-bool PathSet::still_fills(const Request& request) {
-  return std::any_of(slots_.begin(), slots_.end(), [&](const auto& slot) {
-    return slot->instance != nullptr && slot->instance->still_fills(request);
+bool PathSet::still_fills(const Batch& batch) {
+  return std::any_of(paths_.begin(), paths_.end(), [&](const PathHost& path) {
+    return path.instance_ != nullptr && path.instance_->still_fills(batch);
   });
 }
 
@@ -343,105 +351,104 @@ void PathSet::forget(const RegionMemory& region) {
 }
 
 bool PathSet::note_fallback(PathId from, std::string_view why) {
-  host_.count_fallback();
+  fallbacks_.add(1);
   return warn_once(*find(from), why);
 }
 
-bool PathSet::warn_once(const Slot& slot, std::string_view why) {
-  if ((warned_ & mask_of(slot.type.id)) == 0 && is_listed(slot.type.role)) {
-    warned_ |= mask_of(slot.type.id);
-    host_.warn(fmt::format("pipe to {}: the {} {} failed, so the next permitted one takes over: {}",
-                           fault_.peer(), slot.type.name, noun_of(slot.type), why));
-    return true;
+bool PathSet::warn_once(PathHost& path, std::string_view why) {
+  const PathType& type = path.type_;
+  if ((warned_ & mask_of(type.id)) != 0 || !is_listed(type.role)) {
+    return false;
   }
-  return false;
+  warned_ |= mask_of(type.id);
+  path.warn(fmt::format("the {} {} failed, so the next permitted one takes over: {}", type.name,
+                        type.role == PathRole::transport ? "transport" : "channel", why));
+  return true;
 }
 
 std::string PathSet::explain_channels() const {
   std::string reasons;
-  for (const auto& slot : slots_) {
-    if (slot->type.role == PathRole::channel) {
-      reasons += fmt::format("; {}: {}", slot->type.name,
-                             slot->refused()        ? slot->refusal
-                             : slot->remark.empty() ? "not for this size or memory"
-                                                    : slot->remark);
+  for (const PathHost& path : paths_) {
+    if (path.type_.role == PathRole::channel) {
+      reasons += fmt::format("; {}: {}", path.type_.name,
+                             path.refused()         ? path.refusal_
+                             : path.remark_.empty() ? "not for this size or memory"
+                                                    : path.remark_);
     }
   }
   return reasons;
 }
 
-bool PathSet::poll() {
-  bool worked = false;
-  for (PathInstance* instance : polled_) {
-    worked |= instance->poll();
+bool PathSet::work(PathMask paths) {
+  bool busy = false;
+  while (paths != 0) {
+    const PathId id = take_lowest(paths);
+    woken_ &= ~mask_of(id);
+    Turn turn = Turn::busy;
+    try {
+      turn = find(id)->instance_->work();
+    } catch (const std::bad_alloc&) {
+      fault_.raise(out_of_memory());
+    }
+    watching_ |= turn == Turn::watching ? mask_of(id) : 0;
+    woken_ |= turn == Turn::busy ? mask_of(id) & ~watching_ : 0;
+    busy = busy || turn == Turn::busy;
   }
-  return worked;
+  return busy;
 }
 
 bool PathSet::arm() {
-  return std::all_of(polled_.begin(), polled_.end(),
-                     [](PathInstance* instance) { return instance->arm(); });
-}
-
-void PathSet::work() {
-  for (PathMask rest = std::exchange(working_, 0); rest != 0;) {
-    const PathId id = take_lowest(rest);
-    if (find(id)->instance->work()) {
-      working_ |= mask_of(id);
+  for (PathMask rest = watching_; rest != 0;) {
+    if (!find(take_lowest(rest))->instance_->arm()) {
+      return false;
     }
   }
-}
-
-Channel* PathSet::produce() {
-  for (PathMask rest = producing_; rest != 0;) {
-    const PathId id = take_lowest(rest);
-    if (Channel* producer = channel(id); producer->produce(output_)) {
-      return producer;
-    }
-    producing_ &= ~mask_of(id);
-  }
-  return nullptr;
+  return true;
 }
 
 void PathSet::stop() noexcept {
-  producing_ = 0;
-  for (const auto& slot : slots_) {
-    if (slot->instance != nullptr) {
-      slot->instance->stop();
+  watching_ = 0;
+  in_band_ = nullptr;
+  for (PathHost& path : paths_) {
+    if (path.instance_ != nullptr) {
+      path.instance_->stop();
     }
   }
 }
 
+void PathSet::drop(PathHost& path) noexcept {
+  path.instance_.reset();
+  channels_[index_of(path.type_.id)] = nullptr;
+  woken_ &= ~mask_of(path.type_.id);
+  watching_ &= ~mask_of(path.type_.id);
+}
+
 void PathSet::clear() noexcept {
-  channels_ = {};
-  polled_.clear();
-  producing_ = 0;
-  for (auto slot = slots_.rbegin(); slot != slots_.rend(); ++slot) {
-    if ((*slot)->type.role != PathRole::service) {
-      (*slot)->instance.reset();
-      working_ &= ~mask_of((*slot)->type.id);
+  for (auto path = paths_.rbegin(); path != paths_.rend(); ++path) {
+    if (path->type_.role != PathRole::service) {
+      drop(*path);
     }
   }
 }
 
 std::vector<Path> PathSet::report() const {
   std::vector<Path> paths;
-  for (const auto& slot : slots_) {
-    const PathType& type = slot->type;
+  for (const PathHost& path : paths_) {
+    const PathType& type = path.type_;
     if (!is_listed(type.role)) {
       continue;
     }
     const bool is_transport = type.role == PathRole::transport;
-    Path& path = paths.emplace_back(Path{
+    Path& shown = paths.emplace_back(Path{
         .name = std::string(type.name),
         .kind = is_transport ? PathKind::transport : PathKind::channel,
         .active = settled_ && (is_transport ? type.id == transport_ : usable(type.id)),
-        .reason = slot->refused() ? slot->refusal : slot->remark,
+        .reason = path.refused() ? path.refusal_ : path.remark_,
     });
-    if (!path.active && path.reason.empty()) {
-      path.reason = settled_ && transport_ != PathId::none
-                        ? fmt::format("{} is faster", find(transport_)->type.name)
-                        : "the pipe has not connected";
+    if (!shown.active && shown.reason.empty()) {
+      shown.reason = settled_ && transport_ != PathId::none
+                         ? fmt::format("{} is faster", find(transport_)->type_.name)
+                         : "the pipe has not connected";
     }
   }
   return paths;

@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "core/base/queue.h"
+#include "core/path/transfer.h"
 #include "platform/mapping.h"
 #include "tensorwire/tensor.h"
 
@@ -49,8 +50,6 @@ class RegionTable {
   RegionTable(const RegionTable&) = delete;
   RegionTable& operator=(const RegionTable&) = delete;
 
-  [[nodiscard]] bool empty() const noexcept { return entries_.empty(); }
-
   void add(std::shared_ptr<const RegionMemory> memory) {
     auto entry = std::make_unique<RegionEntry>(RegionEntry{std::move(memory)});
     if (entries_.emplace(address_of(entry->memory->data), entry.get()).second) {
@@ -80,6 +79,16 @@ class RegionTable {
     }
     ++entry->pins;
     return entry;
+  }
+
+  /// Notes in each piece the region that holds it. Gives whether any is in one.
+  bool pin(std::span<Piece> pieces) noexcept {
+    bool any = false;
+    for (Piece& piece : entries_.empty() ? std::span<Piece>() : pieces) {
+      piece.region = pin(piece.data, piece.length);
+      any = any || piece.region != nullptr;
+    }
+    return any;
   }
 
   void unpin(RegionEntry& entry) noexcept {

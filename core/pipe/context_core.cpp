@@ -34,7 +34,7 @@ std::shared_ptr<ContextCore> ContextCore::create(ContextOptions& options) {
 }
 
 ContextCore::ContextCore(Settings settings)
-    : settings_(std::move(settings)), regions_([this] {
+    : settings_(std::move(settings)), resources_([this] {
         if (forget_task_.request()) {
           loop_.defer(forget_task_);
         }
@@ -160,10 +160,10 @@ void ContextCore::warn_of_open_port(std::string_view address) noexcept {
 Result<std::unique_ptr<Task>> ContextCore::add_region(
     const std::shared_ptr<const RegionMemory>& memory) {
   const auto start = reinterpret_cast<std::uintptr_t>(memory->data);
-  std::unique_ptr<Task> removal = make_task([this, memory] { regions_.remove(*memory); });
+  std::unique_ptr<Task> removal = make_task([this, memory] { resources_.regions.remove(*memory); });
   std::unique_ptr<Task> addition = make_task([this, memory] {
     try {
-      regions_.add(memory);
+      resources_.regions.add(memory);
     } catch (const std::bad_alloc&) {
       return;  // Its tensors go as any others do.
     }
@@ -190,7 +190,7 @@ void ContextCore::remove_region(const void* start, std::unique_ptr<Task> removal
 }
 
 void ContextCore::forget_regions() noexcept {
-  while (const std::unique_ptr<RegionEntry> ended = regions_.take_ended()) {
+  while (const std::unique_ptr<RegionEntry> ended = resources_.regions.take_ended()) {
     for_each_endpoint([&](Endpoint* endpoint) { endpoint->forget(*ended->memory); });
   }
 }

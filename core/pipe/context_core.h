@@ -5,16 +5,12 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <typeindex>
 #include <unordered_set>
 
 #include "core/loop/driver.h"
-#include "core/path/heartbeat.h"
-#include "core/path/region_table.h"
+#include "core/path/pipe_io.h"
 #include "core/pipe/endpoint.h"
-#include "core/pipe/quick_callback.h"
 #include "core/pipe/settings.h"
-#include "core/wire/incoming.h"
 #include "platform/fork.h"
 
 namespace tensorwire::detail {
@@ -31,7 +27,9 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   /// This is a forked child, in which nothing else here may be used.
   [[nodiscard]] bool inherited() const noexcept { return process_.inherited(); }
   Driver& driver() noexcept { return driver_; }
-  OperationPool& operations() noexcept { return operations_; }
+  /// Only the loop's holder may do more with these two than take what it will mail.
+  Pool<Request>& requests() noexcept { return requests_; }
+  Resources& resources() noexcept { return resources_; }
   /// Success, or why nothing new can be made.
   [[nodiscard]] Status status() const;
   /// Refuses a region that overlaps another. Gives what `remove_region` needs, so that that cannot
@@ -46,11 +44,12 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
 
   Loop& loop() noexcept { return loop_; }
   Heartbeat& heartbeat() noexcept { return heartbeat_; }
-  QuickPool<QuickStatus>& quick_statuses() noexcept { return quick_statuses_; }
-  QuickPool<QuickDescriptor>& quick_descriptors() noexcept { return quick_descriptors_; }
-  IncomingPool& incoming() noexcept { return incoming_; }
-  RegionTable& regions() noexcept { return regions_; }
-  std::shared_ptr<void>& shared_slot(std::type_index type) { return shared_[type]; }
+  SharedObjects& shared() noexcept { return shared_; }
+  /// Frees what the pools keep.
+  void trim() noexcept {
+    requests_.clear();
+    resources_.trim();
+  }
   /// Gives why the endpoint may not begin its work, if so.
   Status enrol(Endpoint& endpoint) noexcept;
   void note_finished(Endpoint& endpoint) noexcept;
@@ -90,12 +89,9 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   Loop loop_;
   Driver driver_{loop_};
   Heartbeat heartbeat_;
-  OperationPool operations_;
-  QuickPool<QuickStatus> quick_statuses_;
-  QuickPool<QuickDescriptor> quick_descriptors_;
-  IncomingPool incoming_;
-  RegionTable regions_;
-  std::map<std::type_index, std::shared_ptr<void>> shared_;
+  Pool<Request> requests_;
+  Resources resources_;
+  SharedObjects shared_;
   /// The endpoints that have not finished.
   std::unordered_set<Endpoint*> live_;
   /// It always has room for them.

@@ -22,13 +22,10 @@ std::string find_device_fault(Device device) {
              : "the process " + describe_gpus(survey.gpus.size(), survey.obstacle);
 }
 
-Status prepare_devices(Request& request) {
-  const std::string_view noun = request.kind == OpKind::write  ? "tensor"
-                                : request.kind == OpKind::read ? "buffer"
-                                                               : "piece";
+Status prepare_devices(Batch& batch, std::string_view noun) {
   std::vector<std::pair<int, void*>> streams;
-  for (std::size_t index = 0; index < request.pieces.size(); ++index) {
-    Piece& piece = request.pieces[index];
+  for (std::size_t index = 0; index < batch.pieces.size(); ++index) {
+    Piece& piece = batch.pieces[index];
     if (const std::string fault = find_device_fault(piece.device); !fault.empty()) {
       return error(Code::invalid_device, "{} {} is on {}, but {}", noun, index,
                    to_string(piece.device), fault);
@@ -51,14 +48,14 @@ Status prepare_devices(Request& request) {
         return error(gate.status().code(), "{} {}: {}", noun, index, gate.status().message());
       }
       streams.push_back(stream);
-      request.gates.push_back(std::move(*gate));
-      request.wait = DeviceWait::due;
+      batch.gates.push_back(std::move(*gate));
+      batch.wait = DeviceWait::due;
     }
   }
   return {};
 }
 
-Status encode_device_map(std::span<const DeviceMapping> map, Request& request) {
+Status check_device_map(std::span<const DeviceMapping> map, Write& write) {
   for (std::size_t index = 0; index < map.size(); ++index) {
     const auto [source, target] = map[index];
     if (const std::string fault = find_device_fault(source); !fault.empty()) {
@@ -72,14 +69,26 @@ Status encode_device_map(std::span<const DeviceMapping> map, Request& request) {
     const auto same_source = [&](const DeviceMapping& other) {
       return other.source == map[index].source;
     };
-    if (std::any_of(request.device_map.begin(), request.device_map.end(), same_source)) {
+    if (std::any_of(map.data(), &map[index], same_source)) {
       return error(Code::invalid_argument, "the device map has {} as a source twice",
                    to_string(source));
     }
-    request.device_map.push_back(map[index]);
-    request.note_target(index, target);
+    write.note_target(index, target);
   }
   return {};
+}
+
+std::vector<Tensor> apply_device_map(std::span<const DeviceMapping> map,
+                                     std::span<const Tensor> tensors) {
+  std::vector<Tensor> mapped(tensors.begin(), tensors.end());
+  for (Tensor& tensor : mapped) {
+    for (const DeviceMapping& mapping : map) {
+      if (!tensor.target && tensor.device == mapping.source) {
+        tensor.target = mapping.target;
+      }
+    }
+  }
+  return mapped;
 }
 
 }  // namespace detail

@@ -3,7 +3,7 @@
 #include <span>
 #include <string>
 
-#include "core/path/request.h"
+#include "core/session/operation.h"
 #include "tensorwire/gpu.h"
 
 // The checks of devices and their memory that a call makes in the caller's thread.
@@ -15,8 +15,12 @@ std::string find_device_fault(Device device);
 
 /// Checks each piece against the device claimed for it, and marks the caller's streams. That must
 /// happen here, since the default streams depend on the thread.
-Status prepare_devices(Request& request);
+Status prepare_devices(Batch& batch, std::string_view noun);
 
-Status encode_device_map(std::span<const DeviceMapping> map, Request& request);
+/// Checks its sources, and leaves its targets to `write`, which sends nothing.
+Status check_device_map(std::span<const DeviceMapping> map, Write& write);
+/// Gives each tensor that has no target the one that its device maps to.
+std::vector<Tensor> apply_device_map(std::span<const DeviceMapping> map,
+                                     std::span<const Tensor> tensors);
 
 }  // namespace tensorwire::detail

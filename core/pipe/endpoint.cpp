@@ -14,71 +14,87 @@ Result<T> result_of(const Status& status, T& value) {
 
 }  // namespace
 
-void Endpoint::start(Operation& operation) noexcept {
-  note_submitted();
-  if (urgent_ && operation.outcome == nullptr) {
-    context_.loop().owe(1);
+void Request::StopRequest::operator()() const noexcept { owner->note_stop(request); }
+
+void Request::run() noexcept { ended ? owner->deliver(*this) : owner->start(*this); }
+
+Endpoint::Endpoint(ContextCore& context, bool urgent) noexcept
+    : loop_(context.loop()),
+      context_(context),
+      urgent_(urgent),
+      deadlines_(&context.resources().nodes) {}
+
+void Endpoint::start(Request& request) noexcept {
+  admit(request);
+  pending_.push(request);
+  request.since = coarse_tick();
+  if (!request.bounded()) [[likely]] {
+    return begin(request);
   }
-  begin(operation);
-  if (operation.bounded() && !operation.ended) [[unlikely]] {
-    watch(operation);
+  try {
+    request.timer = deadlines_.emplace_hint(deadlines_.end(), request.deadline, &request);
+  } catch (const std::bad_alloc&) {
+    request.status = out_of_memory();
+  }
+  begin(request);
+  if (!request.ended) {
+    watch(request);
   }
 }
 
-void Endpoint::watch(Operation& operation) noexcept {
-  if (operation.stop.stop_requested() ||
-      (operation.deadline != never && operation.deadline <= Clock::now())) {
-    scan_now();
+void Endpoint::watch(Request& request) noexcept {
+  const bool stopped = request.stop.stop_requested();
+  if (stopped || request.deadline <= Clock::now()) {
+    catch_up();
+    return request.ended ? void() : expire(request, stopped ? Code::cancelled : Code::timed_out);
   }
-  if (!operation.ended) {
-    scan_at(operation.deadline);
-    if (operation.stop.stop_possible()) {
-      operation.on_stop.emplace(operation.stop, Operation::StopRequest{this});
-    }
-  }
-}
-
-void Endpoint::end_operation(Operation& operation) noexcept {
-  operation.ended = true;
-  operation.on_stop.reset();
-  // A blocked thread goes on only when the round ends, after its bytes have been flushed.
-  if (operation.has_callback()) {
-    context_.loop().call(operation);
-  } else {
-    context_.loop().defer(operation);
+  scan_at(request.deadline);
+  if (request.stop.stop_possible()) {
+    request.on_stop.emplace(request.stop, Request::StopRequest{this, &request});
   }
 }
 
-void Endpoint::detach(Operation& operation) noexcept {
-  Outcome& outcome = *std::exchange(operation.outcome, nullptr);
-  operation.on_status = std::move(*std::exchange(outcome.rest, nullptr));
-  context_.loop().owe(urgent_ ? 1 : 0);
+void Endpoint::forget_stop(Request& request) noexcept {
+  if (request.on_stop) {
+    request.on_stop.reset();
+    const std::lock_guard lock(stopped_mutex_);
+    stopped_.remove(request);
+  }
+}
+
+void Endpoint::expire(Request& request, Code code) noexcept {
+  forget_stop(request);
+  const TimePoint again = request.expiry == Code::ok ? Clock::now() + give_up_time : never;
+  give_up(request, code);
+  if (!request.ended) {
+    Deadlines::node_type entry = deadlines_.extract(*request.timer);
+    entry.key() = again;
+    request.timer = deadlines_.insert(std::move(entry));
+    scan_at(again);
+  }
+}
+
+void Endpoint::end_request(Request& request) noexcept {
+  TENSORWIRE_ASSERT(!request.ended && request.operation == nullptr);
+  Requests::remove(request);
+  if (request.timer) {
+    deadlines_.erase(*std::exchange(request.timer, std::nullopt));
+    forget_stop(request);
+  }
+  queue_delivery(request);
+}
+
+void Endpoint::detach(Request& request) noexcept {
+  Outcome& outcome = *std::exchange(request.outcome, nullptr);
+  request.on_status = std::move(*std::exchange(outcome.rest, nullptr));
+  loop_.owe(urgent_ ? 1 : 0);
   context_.driver().finish(outcome);
 }
 
-void Endpoint::deliver(Operation& operation) noexcept {
-  if (operation.kind == OpKind::read_descriptor && operation.status.ok()) {
-    note_shown();
-  }
-  if (Outcome* outcome = operation.outcome) {
-    outcome->status = operation.status;
-    if (operation.kind == OpKind::read_descriptor) {
-      outcome->descriptor = std::move(operation.descriptor);
-    } else if (operation.kind == OpKind::accept) {
-      outcome->pipe = std::move(operation.pipe);
-    }
-    context_.driver().finish(*outcome);
-  } else {
-    call_back(operation);
-    context_.loop().owe(urgent_ ? -1 : 0);
-  }
-  context_.operations().give_back(operation);
-  note_delivered();
-}
-
-void Endpoint::report_exception(OpKind kind) noexcept {
+template <typename Argument>
+void Endpoint::call_back(OpKind kind, Callback<Argument>& callback, Argument&& argument) noexcept {
   try {
-    throw;
+    callback(std::forward<Argument>(argument));
   } catch (const std::exception& exception) {
     const Status what = unless_out_of_memory(
         [&] { return Status(Code::callback_failed, escape(exception.what())); });
@@ -86,35 +102,46 @@ void Endpoint::report_exception(OpKind kind) noexcept {
   } catch (...) {
     callback_threw(kind, "something that is not a std::exception");
   }
+  loop_.count_callback();
+  // What it captured goes here, where its destructors may call the library.
+  callback = nullptr;
 }
 
-void Endpoint::call_back(Operation& operation) noexcept {
-  try {
-    if (operation.kind == OpKind::read_descriptor) {
-      operation.on_descriptor(result_of(operation.status, operation.descriptor));
-    } else if (operation.kind == OpKind::accept) {
-      operation.on_pipe(result_of(operation.status, operation.pipe));
-    } else {
-      operation.on_status(Status(operation.status));
-    }
-  } catch (...) {
-    report_exception(operation.kind);
+void Endpoint::deliver(Request& request) noexcept {
+  if (request.kind == OpKind::read_descriptor && request.status) {
+    note_shown();
   }
-  if (operation.has_callback()) {
-    context_.loop().count_callback();
+  const bool was_owed = urgent_ && request.outcome == nullptr;
+  const bool failed = !request.status;
+  if (request.on_status) {
+    call_back(request.kind, request.on_status, failed ? Status(request.status) : Status());
+  } else if (request.on_descriptor) {
+    call_back(request.kind, request.on_descriptor, result_of(request.status, request.descriptor));
+  } else if (request.on_pipe) {
+    call_back(request.kind, request.on_pipe, result_of(request.status, request.pipe));
+  } else if (Outcome* outcome = std::exchange(request.outcome, nullptr)) {
+    outcome->status = request.status;
+    outcome->descriptor = std::move(request.descriptor);
+    outcome->pipe = std::move(request.pipe);
+    context_.driver().finish(*outcome);
   }
-  // What a callback captured goes here, where its destructors may call the library.
-  if (operation.kind == OpKind::read_descriptor) {
-    operation.on_descriptor = nullptr;
-  } else if (operation.kind == OpKind::accept) {
-    operation.on_pipe = nullptr;
-  } else {
-    operation.on_status = nullptr;
+  loop_.owe(was_owed ? -1 : 0);
+  request.ended = false;
+  request.descriptor = Descriptor();
+  if (failed || request.bounded()) {
+    request.status = Status();
+    request.expiry = Code::ok;
+    request.deadline = never;
+    request.stop = std::stop_token();
+  }
+  context_.requests().give_back(request);
+  if (--requests_ == 0 && dropped_) [[unlikely]] {
+    end_if_unused();
   }
 }
 
 void Endpoint::make_timer() {
-  timer_.emplace(context_.loop().reactor(), [this] {
+  timer_.emplace(loop_.reactor(), [this] {
     next_scan_ = never;
     scan_now();
   });
@@ -128,18 +155,37 @@ void Endpoint::set_timer(TimePoint time) noexcept {
 }
 
 void Endpoint::scan_now() noexcept {
-  ExpiryScan pass(Clock::now());
-  expire(pass);
-  scan_at(pass.next());
+  TimerScan scan(Clock::now());
+  const auto is_due = [&] { return !deadlines_.empty() && scan.passed(deadlines_.begin()->first); };
+  if (is_due()) {
+    catch_up();
+  }
+  while (is_due()) {
+    expire(*deadlines_.begin()->second, Code::timed_out);
+  }
+  check_times(scan);
+  scan_at(scan.next());
 }
 
-void Endpoint::request_scan() noexcept {
-  if (scan_task_.request()) {
-    context_.driver().post(scan_task_);
+void Endpoint::note_stop(Request* request) noexcept {
+  if (request != nullptr) {
+    const std::lock_guard lock(stopped_mutex_);
+    stopped_.push(*request);
+  }
+  if (stops_task_.request()) {
+    context_.driver().post(stops_task_);
   }
 }
 
-void Endpoint::on_scan_requested() noexcept {
+void Endpoint::on_stops() noexcept {
+  const auto next_stopped = [this] {
+    const std::lock_guard lock(stopped_mutex_);
+    return stopped_.pop();
+  };
+  catch_up();
+  while (Request* request = next_stopped()) {
+    expire(*request, Code::cancelled);
+  }
   scan_now();
   end_if_unused();
 }
@@ -168,9 +214,9 @@ void Endpoint::note_finished() noexcept {
 }
 
 void Endpoint::end_if_unused() noexcept {
-  if (dropped_ && finished_ && operations_ == 0 && !scan_task_.requested() &&
+  if (dropped_ && finished_ && requests_ == 0 && !stops_task_.requested() &&
       !std::exchange(unused_, true)) {
-    context_.loop().defer(unused_task_);
+    loop_.defer(unused_task_);
   }
 }
 

@@ -1,15 +1,34 @@
 #pragma once
 
+#include <mutex>
 #include <optional>
 #include <string_view>
 
-#include "core/pipe/operation.h"
+#include "core/pipe/request.h"
 
 namespace tensorwire::detail {
 
 class ContextCore;
 
-/// What pipes, listeners and selectors share: the life of their operations, and their own. An
+/// One look at the times that an endpoint keeps, other than its calls' deadlines.
+class TimerScan {
+ public:
+  explicit TimerScan(TimePoint now) noexcept : now_(now) {}
+
+  [[nodiscard]] TimePoint now() const noexcept { return now_; }
+  bool passed(TimePoint time) noexcept {
+    next_ = time > now_ ? std::min(next_, time) : next_;
+    return time <= now_;
+  }
+  /// The earliest time seen that is still to come.
+  [[nodiscard]] TimePoint next() const noexcept { return next_; }
+
+ private:
+  TimePoint now_;
+  TimePoint next_ = never;
+};
+
+/// What pipes, listeners and selectors share: the life of their requests, and their own. An
 /// endpoint deletes itself once its handle has gone, it has finished, and its last callback has
 /// fired. Unless marked, calls come from the loop's holder.
 class Endpoint {
@@ -22,10 +41,21 @@ class Endpoint {
 
   /// Takes the memory that it will need for deadlines. Without this, it must finish at once.
   void make_timer();
-  void start(Operation& operation) noexcept;
-  void deliver(Operation& operation) noexcept;
-  /// From any thread: an operation's stop has been requested.
-  void request_scan() noexcept;
+  void start(Request& request) noexcept;
+  /// In place of `start`, for a request whose work is done already.
+  void end_at_once(Request& request) noexcept {
+    admit(request);
+    queue_delivery(request);
+  }
+  void deliver(Request& request) noexcept;
+  /// Has `check_times` called at `time`, if not before.
+  void scan_at(TimePoint time) noexcept {
+    if (time < next_scan_) {
+      set_timer(time);
+    }
+  }
+  /// From any thread: a stop has been requested. `check_times` is called too.
+  void note_stop(Request* request) noexcept;
   /// From any thread: the last handle has gone.
   void drop() noexcept;
   /// From any thread: has `cut_off` called.
@@ -33,50 +63,62 @@ class Endpoint {
 
   /// Closes it, by force if that takes until `deadline`.
   virtual void shut_down(TimePoint deadline) noexcept = 0;
-  virtual void forget(const struct RegionMemory& /*region*/) noexcept {}
+  virtual void forget(const RegionMemory& /*region*/) noexcept {}
 
  protected:
-  /// With `urgent`, the loop is never left unattended while a callback is owed.
-  Endpoint(ContextCore& context, bool urgent) noexcept : context_(context), urgent_(urgent) {}
+  using Requests = List<Request, IsPending>;
 
-  /// Must lead to `end_operation`, now or later, also if the status is an error already.
-  virtual void begin(Operation& operation) noexcept = 0;
-  /// Ends the operations that have expired, and shows `scan` every other time that matters.
-  virtual void expire(ExpiryScan& scan) noexcept = 0;
+  /// With `urgent`, the loop is never left unattended while a callback is owed.
+  Endpoint(ContextCore& context, bool urgent) noexcept;
+
+  /// Must lead to `end_request`, now or later, also if the status is an error already.
+  virtual void begin(Request& request) noexcept = 0;
+  /// Takes in what has arrived. That counts, however late the loop comes to look at a deadline.
+  virtual void catch_up() noexcept {}
+  /// The request's deadline or stop request has come. If it does not end, this is called once more,
+  /// after `give_up_time`.
+  virtual void give_up(Request& request, Code code) noexcept = 0;
+  /// Does what has become due, and shows `scan` every other time that matters.
+  virtual void check_times(TimerScan& /*scan*/) noexcept {}
   /// Ends it without waiting, as the user has asked.
   virtual void cut_off() noexcept = 0;
   virtual void on_last_handle_gone() noexcept {}
+  /// The caller of a `read_descriptor` is about to have its descriptor.
   virtual void note_shown() noexcept {}
   virtual void callback_threw(OpKind kind, std::string_view what) noexcept = 0;
 
-  [[nodiscard]] bool has_operations() const noexcept { return operations_ != 0; }
-  void note_submitted() noexcept { ++operations_; }
-  void note_delivered() noexcept {
-    if (--operations_ == 0 && dropped_) [[unlikely]] {
-      end_if_unused();
-    }
-  }
-  /// Inside the handler for what a callback threw.
-  void report_exception(OpKind kind) noexcept;
-  void end_operation(Operation& operation) noexcept;
-  /// Lets a blocked caller go. Its operation goes on, and ends in `Outcome::rest`.
-  void detach(Operation& operation) noexcept;
-  /// Has `expire` called at `time`, if not before.
-  void scan_at(TimePoint time) noexcept {
-    if (time < next_scan_) {
-      set_timer(time);
-    }
-  }
-  void scan_now() noexcept;
-  /// It holds no socket, and every later operation ends at once.
+  /// Those that have not ended, oldest first.
+  [[nodiscard]] const Requests& pending_requests() const noexcept { return pending_; }
+  /// Whether any has yet to be delivered.
+  [[nodiscard]] bool has_requests() const noexcept { return requests_ != 0; }
+  void end_request(Request& request) noexcept;
+  /// Lets a blocked caller go. Its request goes on, and ends in `Outcome::rest`.
+  void detach(Request& request) noexcept;
+  /// It holds no socket, and every later request ends at once.
   void note_finished() noexcept;
   void on_dropped() noexcept;
 
+  Loop& loop_;
+
  private:
-  void watch(Operation& operation) noexcept;
-  void call_back(Operation& operation) noexcept;
+  void admit(Request& request) noexcept {
+    ++requests_;
+    loop_.owe(urgent_ && request.outcome == nullptr ? 1 : 0);
+  }
+  /// A blocked thread goes on only when the round ends, after its bytes have been flushed.
+  void queue_delivery(Request& request) noexcept {
+    request.ended = true;
+    request.on_status || request.on_descriptor || request.on_pipe ? loop_.call(request)
+                                                                  : loop_.defer(request);
+  }
+  void watch(Request& request) noexcept;
+  void forget_stop(Request& request) noexcept;
+  void expire(Request& request, Code code) noexcept;
+  template <typename Argument>
+  void call_back(OpKind kind, Callback<Argument>& callback, Argument&& argument) noexcept;
   void set_timer(TimePoint time) noexcept;
-  void on_scan_requested() noexcept;
+  void scan_now() noexcept;
+  void on_stops() noexcept;
   void end_if_unused() noexcept;
   void on_unused() noexcept;
 
@@ -85,15 +127,23 @@ class Endpoint {
   bool dropped_ = false;
   bool finished_ = false;
   bool unused_ = false;
-  std::size_t operations_ = 0;
+  std::size_t requests_ = 0;
+  Requests pending_;
+  /// Of every bounded request that is pending, even if that is `never`.
+  Deadlines deadlines_;
   TimePoint next_scan_ = never;
   std::optional<Timer> timer_;
-  RequestedTask<Endpoint, &Endpoint::on_scan_requested> scan_task_{*this};
+  std::mutex stopped_mutex_;
+  List<Request, IsStopped> stopped_;
+  RequestedTask<Endpoint, &Endpoint::on_stops> stops_task_{*this};
   RequestedTask<Endpoint, &Endpoint::cut_off> cut_off_task_{*this};
   MemberTask<Endpoint, &Endpoint::on_dropped> drop_task_{*this};
   MemberTask<Endpoint, &Endpoint::on_unused> unused_task_{*this};
 };
 
+/// How long a call that has been given up may wait for the peer's word, or for a device. It
+/// outlasts a round trip between continents.
+inline constexpr Duration give_up_time = std::chrono::milliseconds(500);
 /// How long `close` may take where the caller gives no deadline.
 inline constexpr Duration default_close_time = std::chrono::seconds(30);
 

@@ -20,9 +20,9 @@ void Listener::accept(Callback<Result<Pipe>> callback, const CallOptions& option
     // The pipe must still be dropped as a callback would drop it.
     callback = [](const Result<Pipe>&) {};
   }
-  detail::Submission submission(handle_->core(), {handle_->core(), false}, detail::OpKind::accept,
-                                options);
-  submission.operation().on_pipe = std::move(callback);
+  detail::Submission submission(handle_->core(), {handle_->core(), false}, detail::OpKind::accept);
+  submission.bound(options);
+  submission.request().on_pipe = std::move(callback);
   submission.send();
 }
 
@@ -34,8 +34,9 @@ Result<Pipe> Listener::accept(const CallOptions& options) const try {
     return detail::blocked_in_callback("accept");
   }
   detail::Outcome outcome;
-  detail::Submission(handle_->core(), {handle_->core(), true}, detail::OpKind::accept, options)
-      .wait(outcome);
+  detail::Submission submission(handle_->core(), {handle_->core(), true}, detail::OpKind::accept);
+  submission.bound(options);
+  submission.wait(outcome);
   if (!outcome.status) {
     return std::move(outcome.status);
   }

@@ -29,8 +29,7 @@ void ListenerCore::open() noexcept {
   Status status = context().enrol(*this);
   if (status) {
     status = unless_out_of_memory([this] {
-      watcher_.emplace(context().loop().reactor(), socket_.fd(),
-                       [this](Events) { accept_connections(); });
+      watcher_.emplace(loop_.reactor(), socket_.fd(), [this](Events) { accept_connections(); });
       return watcher_->status();
     });
   }
@@ -121,7 +120,7 @@ void ListenerCore::on_failed(PipeCore& pipe) noexcept {
 
 void ListenerCore::match() noexcept {
   while (!connected_.empty() && !accepts_.empty()) {
-    Operation& accept = *accepts_.pop();
+    Request& accept = *accepts_.pop();
     try {
       accept.pipe = Access::pipe(
           std::make_shared<PipeHandle>(context().shared_from_this(), *connected_.front()));
@@ -129,40 +128,34 @@ void ListenerCore::match() noexcept {
     } catch (const std::bad_alloc&) {
       accept.status = out_of_memory();
     }
-    end_operation(accept);
+    end_request(accept);
   }
   update_watcher();
 }
 
-void ListenerCore::begin(Operation& operation) noexcept {
-  if (!operation.status.ok()) {
-    end_operation(operation);
+void ListenerCore::begin(Request& request) noexcept {
+  if (!request.status.ok()) {
+    end_request(request);
   } else if (!failure_.ok()) {
-    operation.status = failure_;
-    end_operation(operation);
-  } else if (closed_ || operation.stop.stop_requested()) {
-    refuse(operation, closed_ ? Code::closed : Code::cancelled);
+    request.status = failure_;
+    end_request(request);
+  } else if (closed_ || request.stop.stop_requested()) {
+    refuse(request, closed_ ? Code::closed : Code::cancelled);
   } else {
-    accepts_.push(operation);
+    accepts_.push(request);
     match();
   }
 }
 
-void ListenerCore::refuse(Operation& accept, Code code) noexcept {
+void ListenerCore::refuse(Request& accept, Code code) noexcept {
+  accepts_.remove(accept);
   accept.status = code == Code::closed ? error(code, "listener on {}: it was closed", name_)
                                        : error(code, "listener on {}: {}", name_,
                                                expiry_of(accept.kind, code).message());
-  end_operation(accept);
+  end_request(accept);
 }
 
-void ListenerCore::expire(ExpiryScan& scan) noexcept {
-  accepts_.extract([&](Operation& accept) {
-    const Code code = scan.judge(accept);
-    if (code != Code::ok) {
-      refuse(accept, code);
-    }
-    return code != Code::ok;
-  });
+void ListenerCore::check_times(TimerScan& scan) noexcept {
   if (scan.passed(resume_at_)) {
     resume_at_ = never;
     update_watcher();
@@ -190,7 +183,7 @@ void ListenerCore::shut_down(TimePoint /*deadline*/) noexcept {
     const std::lock_guard lock(socket_mutex_);
     socket_.close();
   }
-  while (Operation* accept = accepts_.pop()) {
+  while (Request* accept = accepts_.pop()) {
     refuse(*accept, Code::closed);
   }
   for (PipeCore* pipe : greeting_) {

@@ -36,8 +36,9 @@ class ListenerCore final : public Selectable {
   void stop_listening() noexcept;
 
  private:
-  void begin(Operation& operation) noexcept override;
-  void expire(ExpiryScan& scan) noexcept override;
+  void begin(Request& request) noexcept override;
+  void give_up(Request& request, Code code) noexcept override { refuse(request, code); }
+  void check_times(TimerScan& scan) noexcept override;
   void cut_off() noexcept override { shut_down(never); }
   void callback_threw(OpKind kind, std::string_view what) noexcept override;
 
@@ -46,7 +47,7 @@ class ListenerCore final : public Selectable {
   void pause(int number);
   void update_watcher() noexcept;
   void match() noexcept;
-  void refuse(Operation& accept, Code code) noexcept;
+  void refuse(Request& accept, Code code) noexcept;
 
   std::mutex socket_mutex_;
   ListeningSocket socket_;
@@ -64,7 +65,7 @@ class ListenerCore final : public Selectable {
   /// Those of them that have yet to greet and prove themselves, oldest first, and when each came.
   std::vector<std::pair<PipeCore*, TimePoint>> strangers_;
   std::deque<PipeCore*> connected_;
-  Queue<Operation> accepts_;
+  List<Request> accepts_;
 };
 
 /// What the copies of one `Listener` share.

@@ -1,8 +1,6 @@
 #include "core/pipe/one_sided.h"
 
 #include "core/pipe/devices.h"
-#include "core/session/encoding.h"
-#include "core/wire/descriptor_codec.h"
 #include "platform/error.h"
 
 namespace tensorwire {
@@ -22,13 +20,14 @@ bool continues(const Given& piece, const Piece& last, std::uint64_t last_offset)
 }
 
 template <typename Given>
-Status encode_any_pieces(const ExposureToken& token, std::span<const Given> pieces, Request& call) {
+Status encode_any_pieces(const ExposureToken& token, std::span<const Given> pieces,
+                         OneSided& call) {
   if (pieces.size() > limits::max_pieces) {
     return error(Code::resource_exhausted, "the number of pieces is {}, past the limit of {}",
                  pieces.size(), limits::max_pieces);
   }
-  call.rma.token = TokenFields::of(token);
-  std::vector<std::uint64_t>& offsets = call.rma.offsets;
+  call.token = TokenFields::of(token);
+  std::vector<std::uint64_t>& offsets = call.offsets;
   offsets.reserve(pieces.size());
   call.pieces.reserve(pieces.size());
   for (std::size_t index = 0; index < pieces.size(); ++index) {
@@ -42,7 +41,7 @@ Status encode_any_pieces(const ExposureToken& token, std::span<const Given> piec
       }
       call.on_device = true;
     }
-    if (!call.rma.token.covers(piece.offset, piece.length) ||
+    if (!call.token.covers(piece.offset, piece.length) ||
         piece.length > max_message_bytes - call.bytes) [[unlikely]] {
       return error(Code::invalid_argument,
                    "piece {}, of {} bytes at offset {}, lies outside the {} bytes exposed", index,
@@ -61,11 +60,30 @@ Status encode_any_pieces(const ExposureToken& token, std::span<const Given> piec
 
 }  // namespace
 
-Status encode_pieces(const ExposureToken& token, std::span<const GetPiece> pieces, Request& get) {
+Result<Piece> find_exposed(const Region& region, const ExposeOptions& options) {
+  const std::size_t rest = region.size() - std::min(options.offset, region.size());
+  Piece piece{region.data() + (region.size() - rest), options.length.value_or(rest),
+              region.device()};
+  if (piece.length == 0 || piece.length > rest) {
+    return error(Code::invalid_argument,
+                 "expose was given {} bytes at offset {}, which is not a range of its region of {}",
+                 piece.length, options.offset, region.size());
+  }
+  if (piece.device != Device{}) {
+    const auto allocation = gpu::check_range(piece.data, piece.length, piece.device);
+    if (!allocation) {
+      return Status(allocation.status().code(), "the region " + allocation.status().message());
+    }
+    piece.managed = allocation->managed;
+  }
+  return piece;
+}
+
+Status encode_pieces(const ExposureToken& token, std::span<const GetPiece> pieces, OneSided& get) {
   return encode_any_pieces(token, pieces, get);
 }
 
-Status encode_pieces(const ExposureToken& token, std::span<const PutPiece> pieces, Request& put) {
+Status encode_pieces(const ExposureToken& token, std::span<const PutPiece> pieces, OneSided& put) {
   return encode_any_pieces(token, pieces, put);
 }
 

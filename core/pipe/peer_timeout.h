@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "core/path/request.h"
+#include "core/pipe/endpoint.h"
 
 namespace tensorwire::detail {
 
@@ -20,17 +20,21 @@ class PeerTimeout {
  public:
   /// Gives when the first check is due. A `timeout` of zero means never.
   TimePoint start(Duration timeout) noexcept {
+    timeout_ = timeout;
     interval_ = timeout / checks_per_timeout;
     left_ = allowed_ = timeout + heartbeat_interval(timeout);
     return timeout != Duration::zero() ? schedule(Clock::now()) : never;
   }
 
+  [[nodiscard]] Duration timeout() const noexcept { return timeout_; }
+
   /// `signs` is any number that changes whenever something comes from the peer.
-  bool has_lost(ExpiryScan& scan, std::uint64_t signs) noexcept {
-    if (scan.passed(next_)) {
-      const TimePoint now = Clock::now();
+  bool has_lost(TimerScan& scan, std::uint64_t signs) noexcept {
+    // Signs are taken only at a check, or to overrule its verdict.
+    if (scan.passed(next_) || left_ < Duration::zero()) {
       // A check that comes much too late means that this process was suspended, perhaps with the
       // whole job.
+      const TimePoint now = Clock::now();
       const Duration watched = std::min(now - last_, 2 * interval_);
       left_ = std::exchange(signs_, signs) == signs ? left_ - watched : allowed_;
       scan.passed(schedule(now));
@@ -47,6 +51,7 @@ class PeerTimeout {
     return next_ = std::min(next_multiple(now, interval_), now + left_ + Duration(1));
   }
 
+  Duration timeout_{};
   Duration interval_{};
   Duration allowed_{};
   /// How much more silence the peer is allowed.

@@ -1,376 +1,381 @@
 #include "tensorwire/pipe.h"
 
+#include <future>
+
 #include "core/pipe/devices.h"
 #include "core/pipe/one_sided.h"
-#include "core/pipe/pipe_shortcuts.h"
+#include "core/pipe/pipe_core.h"
 #include "core/pipe/submit.h"
-#include "core/session/encoding.h"
+
+// Each call is described once, by a class that both of its forms use. `at_once` is tried if the
+// caller can have the loop and the call has not expired. Unless that ends the call, `prepare` fills
+// in a request, on the caller's thread.
 
 namespace tensorwire {
+namespace detail {
 namespace {
 
-using detail::Entry;
-using detail::is_usable;
-using detail::Loop;
-using detail::OpKind;
-using detail::PipeCore;
-using detail::PipeHandle;
-using detail::Submission;
+/// A blocking call looks this often for a message before it lets the loop have other work. That
+/// takes about two microseconds.
+constexpr std::uint32_t spins_for_message = 512;
+/// How long `pending` waits for a loop that another thread holds.
+constexpr std::chrono::seconds pending_time(1);
 
-constexpr auto no_shortcut = [](PipeCore&) { return false; };
-constexpr auto nothing_more = [](Submission&, PipeCore&) {};
-
-// Each call first tries `shortcut`. The long way is kept out of line, so that the short one stays
-// short.
-
-template <typename Prepare>
-[[gnu::noinline]] void submit(PipeCore& pipe, Entry entry, OpKind kind, Callback<Status>& callback,
-                              const CallOptions& options, Prepare prepare) {
-  Submission submission(pipe, entry, kind, options);
-  submission.operation().on_status = std::move(callback);
-  prepare(submission, pipe);
-  submission.send();
+Status with_devices(Operation& operation, std::string_view noun) {
+  return operation.on_device || gpu::in_use() ? prepare_devices(operation, noun) : Status();
 }
 
-template <typename Shortcut, typename Prepare>
-void call(PipeHandle* handle, OpKind kind, Callback<Status>& callback, const CallOptions& options,
-          Shortcut shortcut, Prepare prepare) {
+std::uint32_t spins(PipeCore& pipe, bool blocking) noexcept {
+  return blocking && pipe.context().driver().may_spin() ? spins_for_message : 0;
+}
+
+template <OpKind Kind>
+struct PlainCall {
+  static constexpr OpKind kind = Kind;
+
+  static bool at_once(PipeCore& /*pipe*/, Descriptor& /*found*/, bool /*blocking*/) {
+    return false;
+  }
+  static Status prepare(PipeCore& /*pipe*/, Submission& /*submission*/) { return {}; }
+};
+
+struct CloseCall : PlainCall<OpKind::close> {
+  static Status prepare(PipeCore& /*pipe*/, Submission& submission) {
+    if (TimePoint& deadline = submission.request().deadline; deadline == never) {
+      deadline = Clock::now() + default_close_time;
+    }
+    return {};
+  }
+};
+
+struct MapCall : PlainCall<OpKind::set_device_map> {
+  Status prepare(PipeCore& /*pipe*/, Submission& submission) const {
+    submission.request().device_map =
+        std::make_shared<const std::vector<DeviceMapping>>(map.begin(), map.end());
+    return check_device_map(map, submission.make(&Resources::writes));
+  }
+
+  std::span<const DeviceMapping> map;
+};
+
+struct WriteCall {
+  static constexpr OpKind kind = OpKind::write;
+
+  bool at_once(PipeCore& pipe, Descriptor& /*found*/, bool /*blocking*/) const {
+    return outline.status && !pipe.view().has_device_map() && pipe.write_at_once(outline);
+  }
+  Status prepare(PipeCore& pipe, Submission& submission) const {
+    Request& request = submission.request();
+    request.queued_bytes =
+        outline.status ? outline.message.metadata.size() + outline.tensor_bytes : 0;
+    if (request.mailed) {
+      pipe.note_mailed(request);
+    }
+    if (!outline.status || !pipe.view().has_device_map()) {
+      return fill(outline, submission);
+    }
+    const std::vector<Tensor> tensors =
+        apply_device_map(*pipe.view().get(&PipeView::Facts::device_map), outline.message.tensors);
+    return fill(Outline({outline.message.metadata, tensors}), submission);
+  }
+  static Status fill(const Outline& outline, Submission& submission) {
+    if (!outline.status) {
+      return outline.status;
+    }
+    Write& write = submission.make(&Resources::writes);
+    write.fill(outline);
+    return with_devices(write, "tensor");
+  }
+
+  const Outline outline;
+};
+
+struct DescriptorCall : PlainCall<OpKind::read_descriptor> {
+  static bool at_once(PipeCore& pipe, Descriptor& found, bool blocking) {
+    return pipe.read_at_once([&](Session& session) {
+      return session.read_descriptor_at_once(found, spins(pipe, blocking));
+    });
+  }
+};
+
+template <OpKind Kind>
+struct ReadCall {
+  static constexpr OpKind kind = Kind;
+
+  bool at_once(PipeCore& pipe, Descriptor& found, bool blocking) const {
+    return pipe.read_at_once([&](Session& session) {
+      return Kind == OpKind::read
+                 ? session.read_at_once(buffers)
+                 : session.read_into_at_once(buffers, found, spins(pipe, blocking));
+    });
+  }
+  Status prepare(PipeCore& /*pipe*/, Submission& submission) const {
+    Read& read = submission.make(&Resources::reads);
+    const Status status = read.fill(buffers);
+    return status ? with_devices(read, "buffer") : status;
+  }
+
+  std::span<const Buffer> buffers;
+};
+
+struct RevokeCall : PlainCall<OpKind::revoke> {
+  Status prepare(PipeCore& /*pipe*/, Submission& submission) const {
+    submission.request().token = TokenFields::of(token);
+    return {};
+  }
+
+  const ExposureToken& token;
+};
+
+template <OpKind Kind, typename Given>
+struct OneSidedCall : PlainCall<Kind> {
+  Status prepare(PipeCore& /*pipe*/, Submission& submission) const {
+    OneSided& call = submission.make(&Resources::one_sided);
+    const Status status = encode_pieces(token, pieces, call);
+    return status ? with_devices(call, "piece") : status;
+  }
+
+  const ExposureToken& token;
+  std::span<const Given> pieces;
+};
+using GetCall = OneSidedCall<OpKind::get, GetPiece>;
+using PutCall = OneSidedCall<OpKind::put, PutPiece>;
+
+template <typename Described>
+void prepare(PipeCore& pipe, Submission& submission, const CallOptions& options,
+             const Described& call) noexcept {
+  submission.bound(options);
+  if (Status status = unless_out_of_memory([&] { return call.prepare(pipe, submission); });
+      !status) {
+    submission.request().status = std::move(status);
+  }
+}
+
+/// The form with a callback.
+template <typename Described, typename Argument>
+void post(PipeHandle* handle, Callback<Argument>& callback, const CallOptions& options,
+          const Described& call) {
   if (!is_usable(handle)) [[unlikely]] {
-    detail::fail_elsewhere(std::move(callback), "Pipe");
-    return;
+    return fail_elsewhere(std::move(callback), "Pipe");
   }
   PipeCore& pipe = handle->core();
   const Entry entry(pipe, false);
-  if (entry.allows_shortcut(options) && pipe.context().quick_statuses().prepare() &&
-      shortcut(pipe)) {
-    if (callback) {
-      pipe.call_back_soon(kind, callback);
-    }
-    entry.leave();
-  } else {
-    submit(pipe, entry, kind, callback, options, prepare);
+  Submission submission(pipe, entry, Described::kind);
+  submission.request().set_callback(callback);
+  if (entry.may_end_at_once(options) &&
+      call.at_once(pipe, submission.request().descriptor, false)) {
+    return submission.end_at_once();
   }
+  prepare(pipe, submission, options, call);
+  submission.send();
 }
 
 [[gnu::cold]] Status explain_refusal(const PipeHandle* handle, OpKind kind) {
-  return is_usable(handle) ? detail::blocked_in_callback(detail::name_of(kind))
-                           : detail::empty_handle("Pipe");
+  return is_usable(handle) ? blocked_in_callback(name_of(kind)) : empty_handle("Pipe");
 }
 
-template <typename Prepare>
-[[gnu::noinline]] Status submit_and_wait(PipeCore& pipe, Entry entry, OpKind kind,
-                                         const CallOptions& options, Prepare prepare) try {
-  Submission submission(pipe, entry, kind, options);
-  prepare(submission, pipe);
-  return submission.wait();
+/// Out of line, so that a call which need not wait stays short.
+template <typename Described>
+[[gnu::noinline]] void wait(PipeCore& pipe, Entry entry, const CallOptions& options,
+                            const Described& call, Outcome& outcome) noexcept try {
+  Submission submission(pipe, entry, Described::kind);
+  prepare(pipe, submission, options, call);
+  submission.wait(outcome);
 } catch (const std::bad_alloc&) {
-  return detail::out_of_memory();
+  outcome.status = out_of_memory();
 }
 
-template <typename Shortcut, typename Prepare>
-Status call_and_wait(PipeHandle* handle, OpKind kind, const CallOptions& options, Shortcut shortcut,
-                     Prepare prepare) {
+/// The blocking form. It gives a `Status`, or a `Result<Descriptor>`.
+template <typename Given = Status, typename Described>
+Given block(PipeHandle* handle, const CallOptions& options, const Described& call) {
+  constexpr bool gives_descriptor = !std::is_same_v<Given, Status>;
+  const auto success = [](Descriptor& found) -> Given {
+    if constexpr (gives_descriptor) {
+      return std::move(found);
+    } else {
+      return {};
+    }
+  };
   if (!is_usable(handle) || Loop::in_callback() != nullptr) [[unlikely]] {
-    return explain_refusal(handle, kind);
+    return explain_refusal(handle, Described::kind);
   }
   PipeCore& pipe = handle->core();
   const Entry entry(pipe, true);
-  if (entry.allows_shortcut(options) && shortcut(pipe)) {
-    // A read follows a `read_descriptor`, and comes before the answer that the peer waits for.
-    entry.leave_unblocked(kind != OpKind::read);
-    return {};
-  }
-  return submit_and_wait(pipe, entry, kind, options, prepare);
-}
-
-[[gnu::noinline]] Result<Descriptor> wait_for_descriptor(PipeCore& pipe, Entry entry,
-                                                         const CallOptions& options) try {
-  detail::Outcome outcome;
-  Submission(pipe, entry, OpKind::read_descriptor, options).wait(outcome);
-  if (!outcome.status) {
-    return std::move(outcome.status);
-  }
-  return std::move(outcome.descriptor);
-} catch (const std::bad_alloc&) {
-  return detail::out_of_memory();
-}
-
-Status with_devices(Status encoded, detail::Request& request) {
-  return encoded && (request.on_device || detail::gpu::in_use()) ? detail::prepare_devices(request)
-                                                                 : encoded;
-}
-
-Status encode_mapped(const Message& message, std::span<const DeviceMapping> map,
-                     detail::Request& write) {
-  std::vector<Tensor> tensors(message.tensors.begin(), message.tensors.end());
-  for (Tensor& tensor : tensors) {
-    for (const DeviceMapping& mapping : map) {
-      if (!tensor.target && tensor.device == mapping.source) {
-        tensor.target = mapping.target;
-      }
+  // Calls that all end at once must not starve the loop. It is tended where that delays nobody:
+  // before a wait for a message, and after a write.
+  if (Descriptor found; entry.may_end_at_once(options) &&
+                        !(gives_descriptor && pipe.context().loop().neglected()) &&
+                        call.at_once(pipe, found, true)) {
+    if (Described::kind == OpKind::read_descriptor) {
+      pipe.note_shown();
     }
+    entry.leave_unblocked(Described::kind == OpKind::write);
+    return success(found);
   }
-  return detail::encode_message({message.metadata, tensors}, write);
-}
-
-auto mapping(std::span<const DeviceMapping> map) {
-  return [map](Submission& submission, PipeCore&) {
-    submission.check([&] { return detail::encode_device_map(map, submission.operation()); });
-  };
-}
-
-auto sending(const Message& message) {
-  return [&message](Submission& submission, PipeCore& pipe) {
-    detail::Operation& write = submission.operation();
-    submission.check([&] {
-      return with_devices(pipe.has_device_map() ? encode_mapped(message, *pipe.device_map(), write)
-                                                : detail::encode_message(message, write),
-                          write);
-    });
-    if (write.mailed) {
-      pipe.stats().note_mailed(write);
-    }
-  };
-}
-
-auto filling(std::span<const Buffer> buffers) {
-  return [buffers](Submission& submission, PipeCore&) {
-    detail::Operation& read = submission.operation();
-    submission.check([&] { return with_devices(detail::encode_buffers(buffers, read), read); });
-  };
-}
-
-template <typename Given>
-auto reaching(const ExposureToken& token, std::span<const Given> pieces) {
-  return [&token, pieces](Submission& submission, PipeCore&) {
-    detail::Operation& call = submission.operation();
-    submission.check(
-        [&] { return with_devices(detail::encode_pieces(token, pieces, call), call); });
-  };
-}
-
-auto naming(const ExposureToken& token) {
-  return [&token](Submission& submission, PipeCore&) {
-    submission.operation().rma.token = detail::TokenFields::of(token);
-  };
-}
-
-Result<detail::Piece> find_exposed(const Region& region, const ExposeOptions& options) {
-  const std::size_t rest = region.size() - std::min(options.offset, region.size());
-  detail::Piece piece{region.data() + (region.size() - rest), options.length.value_or(rest),
-                      region.device()};
-  if (piece.length == 0 || piece.length > rest) {
-    return detail::error(
-        Code::invalid_argument,
-        "expose was given {} bytes at offset {}, which is not a range of its region of {}",
-        piece.length, options.offset, region.size());
-  }
-  if (piece.device != Device{}) {
-    const auto allocation = detail::gpu::check_range(piece.data, piece.length, piece.device);
-    if (!allocation) {
-      return Status(allocation.status().code(), "the region " + allocation.status().message());
-    }
-    piece.managed = allocation->managed;
-  }
-  return piece;
-}
-
-void bound_close(Submission& submission, PipeCore& /*pipe*/) {
-  if (detail::TimePoint& deadline = submission.operation().deadline; deadline == detail::never) {
-    deadline = detail::Clock::now() + detail::default_close_time;
-  }
+  Outcome outcome;
+  wait(pipe, entry, options, call, outcome);
+  return outcome.status ? success(outcome.descriptor) : Given(std::move(outcome.status));
 }
 
 }  // namespace
+}  // namespace detail
+
+using namespace detail;
 
 void Pipe::wait_connected(Callback<Status> callback, const CallOptions& options) const {
-  call(handle_.get(), OpKind::wait_connected, callback, options, no_shortcut, nothing_more);
+  post(handle_.get(), callback, options, PlainCall<OpKind::wait_connected>{});
 }
 
 Status Pipe::wait_connected(const CallOptions& options) const {
-  return call_and_wait(handle_.get(), OpKind::wait_connected, options, no_shortcut, nothing_more);
+  return block(handle_.get(), options, PlainCall<OpKind::wait_connected>{});
 }
 
 void Pipe::set_device_map(std::span<const DeviceMapping> map, Callback<Status> callback,
                           const CallOptions& options) const {
-  call(handle_.get(), OpKind::set_device_map, callback, options, no_shortcut, mapping(map));
+  post(handle_.get(), callback, options, MapCall{{}, map});
 }
 
 Status Pipe::set_device_map(std::span<const DeviceMapping> map, const CallOptions& options) const {
-  return call_and_wait(handle_.get(), OpKind::set_device_map, options, no_shortcut, mapping(map));
+  return block(handle_.get(), options, MapCall{{}, map});
 }
 
 [[gnu::flatten]] void Pipe::write(const Message& message, Callback<Status> callback,
                                   const CallOptions& options) const {
-  call(
-      handle_.get(), OpKind::write, callback, options,
-      [&](PipeCore& pipe) { return !pipe.has_device_map() && pipe.try_write(message, false); },
-      sending(message));
+  post(handle_.get(), callback, options, WriteCall{Outline(message)});
 }
 
 [[gnu::flatten]] Status Pipe::write(const Message& message, const CallOptions& options) const {
-  return call_and_wait(
-      handle_.get(), OpKind::write, options,
-      [&](PipeCore& pipe) { return !pipe.has_device_map() && pipe.try_write(message, true); },
-      sending(message));
+  return block(handle_.get(), options, WriteCall{Outline(message)});
 }
 
-void Pipe::read_descriptor(Callback<Result<Descriptor>> callback,
-                           const CallOptions& options) const {
-  if (!is_usable(handle_)) [[unlikely]] {
-    detail::fail_elsewhere(std::move(callback), "Pipe");
-    return;
-  }
-  PipeCore& pipe = handle_->core();
-  const Entry entry(pipe, false);
-  if (Descriptor descriptor; entry.allows_shortcut(options) && callback &&
-                             pipe.context().quick_descriptors().prepare() &&
-                             pipe.try_read_descriptor(descriptor, 0)) {
-    pipe.call_back_soon(descriptor, callback);
-    entry.leave();
-    return;
-  }
-  Submission submission(pipe, entry, OpKind::read_descriptor, options);
-  submission.operation().on_descriptor = std::move(callback);
-  submission.send();
+[[gnu::flatten]] void Pipe::read_descriptor(Callback<Result<Descriptor>> callback,
+                                            const CallOptions& options) const {
+  post(handle_.get(), callback, options, DescriptorCall{});
 }
 
 [[gnu::flatten]] Result<Descriptor> Pipe::read_descriptor(const CallOptions& options) const {
-  if (!is_usable(handle_) || Loop::in_callback() != nullptr) [[unlikely]] {
-    return explain_refusal(handle_.get(), OpKind::read_descriptor);
-  }
-  PipeCore& pipe = handle_->core();
-  const Entry entry(pipe, true);
-  if (Descriptor descriptor; entry.allows_shortcut(options) && !pipe.context().loop().neglected() &&
-                             pipe.try_read_descriptor(descriptor, pipe.spins_for_descriptor())) {
-    pipe.note_shown();
-    entry.leave_unblocked(false);
-    return descriptor;
-  }
-  return wait_for_descriptor(pipe, entry, options);
+  return block<Result<Descriptor>>(handle_.get(), options, DescriptorCall{});
 }
 
 [[gnu::flatten]] void Pipe::read(std::span<const Buffer> buffers, Callback<Status> callback,
                                  const CallOptions& options) const {
-  call(
-      handle_.get(), OpKind::read, callback, options,
-      [&](PipeCore& pipe) { return pipe.try_read(buffers); }, filling(buffers));
+  post(handle_.get(), callback, options, ReadCall<OpKind::read>{buffers});
 }
 
 [[gnu::flatten]] Status Pipe::read(std::span<const Buffer> buffers,
                                    const CallOptions& options) const {
-  return call_and_wait(
-      handle_.get(), OpKind::read, options, [&](PipeCore& pipe) { return pipe.try_read(buffers); },
-      filling(buffers));
+  return block(handle_.get(), options, ReadCall<OpKind::read>{buffers});
+}
+
+[[gnu::flatten]] void Pipe::read_into(std::span<const Buffer> buffers,
+                                      Callback<Result<Descriptor>> callback,
+                                      const CallOptions& options) const {
+  post(handle_.get(), callback, options, ReadCall<OpKind::read_into>{buffers});
+}
+
+[[gnu::flatten]] Result<Descriptor> Pipe::read_into(std::span<const Buffer> buffers,
+                                                    const CallOptions& options) const {
+  return block<Result<Descriptor>>(handle_.get(), options, ReadCall<OpKind::read_into>{buffers});
 }
 
 std::optional<Status> Pipe::read_or_detach(std::span<const Buffer> buffers, Deadline until,
-                                           Callback<Status> rest) const try {
-  PipeHandle* handle = handle_.get();
-  if (!is_usable(handle) || Loop::in_callback() != nullptr) [[unlikely]] {
-    return explain_refusal(handle, OpKind::read);
+                                           Callback<Status> rest) const {
+  if (!is_usable(handle_) || Loop::in_callback() != nullptr) [[unlikely]] {
+    return explain_refusal(handle_.get(), OpKind::read);
   }
-  const Entry entry(handle->core(), true);
-  if (entry.allows_shortcut({}) && handle->core().try_read(buffers)) {
+  PipeCore& pipe = handle_->core();
+  const Entry entry(pipe, true);
+  const ReadCall<OpKind::read> call{buffers};
+  Outcome outcome;
+  if (entry.may_end_at_once({}) && call.at_once(pipe, outcome.descriptor, true)) {
     entry.leave_unblocked(false);
     return Status();
   }
-  Submission submission(handle->core(), entry, OpKind::read, {});
-  filling(buffers)(submission, handle->core());
-  detail::Outcome outcome;
   outcome.detach_at = until.time();
   outcome.rest = &rest;
-  submission.wait(outcome);
+  detail::wait(pipe, entry, {}, call, outcome);
   return outcome.rest != nullptr ? std::optional(std::move(outcome.status)) : std::nullopt;
-} catch (const std::bad_alloc&) {
-  return detail::out_of_memory();
 }
 
 void Pipe::discard(Callback<Status> callback) const {
-  call(handle_.get(), OpKind::discard, callback, {}, no_shortcut, nothing_more);
+  post(handle_.get(), callback, {}, PlainCall<OpKind::discard>{});
 }
 
 Status Pipe::discard() const try {
   if (!is_usable(handle_) || Loop::in_callback() != &handle_->core().context().loop()) {
-    return call_and_wait(handle_.get(), OpKind::discard, {}, no_shortcut, nothing_more);
+    return block(handle_.get(), {}, PlainCall<OpKind::discard>{});
   }
-  // This thread holds the loop, so the operation ends at once, and lasts until the round does.
-  Submission submission(handle_->core(), Entry(handle_->core(), false), OpKind::discard, {});
+  // This thread holds the loop, so the request ends at once, and lasts until the round does.
+  Submission submission(handle_->core(), Entry(handle_->core(), false), OpKind::discard);
   submission.send();
-  return submission.operation().status;
+  return submission.request().status;
 } catch (const std::bad_alloc&) {
-  return detail::out_of_memory();
+  return out_of_memory();
 }
 
 Result<ExposureToken> Pipe::expose(const Region& region, const ExposeOptions& options) const try {
   if (!is_usable(handle_)) {
-    return detail::empty_handle("Pipe");
+    return empty_handle("Pipe");
   }
   PipeCore& pipe = handle_->core();
-  if (!detail::Access::is_of(region, pipe.context())) {
+  if (!Access::is_of(region, pipe.context())) {
     return Status(Code::invalid_argument, "expose needs a region of the pipe's own context");
   }
-  const Result<detail::Piece> piece = find_exposed(region, options);
-  if (!piece) {
-    return piece.status();
-  }
-  std::vector<detail::Piece> pieces{*piece};
-  const Result<detail::TokenFields> token = pipe.token_issuer().issue(piece->length);
+  const Result<Piece> piece = find_exposed(region, options);
+  const Result<TokenFields> token =
+      piece ? pipe.token_issuer().issue(piece->length) : piece.status();
   if (!token) {
     return token.status();
   }
-  std::optional<Submission> submission;
   try {
-    submission.emplace(pipe, Entry(pipe, false), OpKind::expose, CallOptions());
+    pipe.context().driver().submit(
+        make_task([&pipe, token = *token, memory = *piece, writable = options.writable] {
+          pipe.expose(token, memory, writable);
+        }));
   } catch (const std::bad_alloc&) {
     pipe.token_issuer().retire();
     throw;
   }
-  detail::Operation& operation = submission->operation();
-  operation.pieces = std::move(pieces);
-  operation.rma.token = *token;
-  operation.rma.writable = options.writable;
-  submission->send();
   return std::bit_cast<ExposureToken>(*token);
 } catch (const std::bad_alloc&) {
-  return detail::out_of_memory();
+  return out_of_memory();
 }
 
 void Pipe::revoke(const ExposureToken& token, Callback<Status> callback,
                   const CallOptions& options) const {
-  call(handle_.get(), OpKind::revoke, callback, options, no_shortcut, naming(token));
+  post(handle_.get(), callback, options, RevokeCall{{}, token});
 }
 
 Status Pipe::revoke(const ExposureToken& token, const CallOptions& options) const {
-  return call_and_wait(handle_.get(), OpKind::revoke, options, no_shortcut, naming(token));
+  return block(handle_.get(), options, RevokeCall{{}, token});
 }
 
 void Pipe::get(const ExposureToken& token, std::span<const GetPiece> pieces,
                Callback<Status> callback, const CallOptions& options) const {
-  call(handle_.get(), OpKind::get, callback, options, no_shortcut, reaching(token, pieces));
+  post(handle_.get(), callback, options, GetCall{{}, token, pieces});
 }
 
 Status Pipe::get(const ExposureToken& token, std::span<const GetPiece> pieces,
                  const CallOptions& options) const {
-  return call_and_wait(handle_.get(), OpKind::get, options, no_shortcut, reaching(token, pieces));
+  return block(handle_.get(), options, GetCall{{}, token, pieces});
 }
 
 void Pipe::put(const ExposureToken& token, std::span<const PutPiece> pieces,
                Callback<Status> callback, const CallOptions& options) const {
-  call(handle_.get(), OpKind::put, callback, options, no_shortcut, reaching(token, pieces));
+  post(handle_.get(), callback, options, PutCall{{}, token, pieces});
 }
 
 Status Pipe::put(const ExposureToken& token, std::span<const PutPiece> pieces,
                  const CallOptions& options) const {
-  return call_and_wait(handle_.get(), OpKind::put, options, no_shortcut, reaching(token, pieces));
+  return block(handle_.get(), options, PutCall{{}, token, pieces});
 }
 
 void Pipe::close(Callback<Status> callback, const CallOptions& options) const {
-  call(handle_.get(), OpKind::close, callback, options, no_shortcut, bound_close);
+  post(handle_.get(), callback, options, CloseCall{});
 }
 
 Status Pipe::close(const CallOptions& options) const {
-  return call_and_wait(handle_.get(), OpKind::close, options, no_shortcut, bound_close);
+  return block(handle_.get(), options, CloseCall{});
 }
 
 void Pipe::abort() const {
@@ -380,11 +385,12 @@ void Pipe::abort() const {
 }
 
 Status Pipe::status() const {
-  return is_usable(handle_) ? handle_->core().status() : detail::empty_handle("Pipe");
+  return is_usable(handle_) ? handle_->core().view().get(&PipeView::Facts::status)
+                            : empty_handle("Pipe");
 }
 
 std::string Pipe::peer_name() const {
-  return is_usable(handle_) ? handle_->core().peer_name() : "";
+  return is_usable(handle_) ? handle_->core().view().get(&PipeView::Facts::peer_name) : "";
 }
 
 std::string Pipe::peer_address() const {
@@ -392,14 +398,24 @@ std::string Pipe::peer_address() const {
 }
 
 std::vector<Path> Pipe::paths() const {
-  return is_usable(handle_) ? handle_->core().paths() : std::vector<Path>();
+  return is_usable(handle_) ? handle_->core().view().get(&PipeView::Facts::paths)
+                            : std::vector<Path>();
 }
 
-Stats Pipe::stats() const {
+Stats Pipe::stats() const { return is_usable(handle_) ? handle_->core().stats() : Stats(); }
+
+std::vector<PendingCall> Pipe::pending() const {
   if (!is_usable(handle_)) {
     return {};
   }
-  return handle_->core().stats().read(handle_->core().context().settings().paths);
+  PipeCore& pipe = handle_->core();
+  std::packaged_task<std::vector<PendingCall>()> list([&pipe] { return pipe.pending(); });
+  std::future<std::vector<PendingCall>> calls = list.get_future();
+  pipe.context().driver().submit(make_task(std::move(list)));
+  if (calls.wait_for(pending_time) != std::future_status::ready) {
+    return {{.kind = "callback", .state = "running", .age = pending_time}};
+  }
+  return calls.get();
 }
 
 }  // namespace tensorwire

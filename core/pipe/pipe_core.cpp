@@ -1,5 +1,3 @@
-// A pipe at work. pipe_core_life.cpp has how it begins and ends.
-
 #include "core/pipe/pipe_core.h"
 
 #include "core/pipe/devices.h"
@@ -7,111 +5,172 @@
 namespace tensorwire::detail {
 namespace {
 
-/// A blocking write that has waited this long may be one half of a deadlock.
-constexpr std::chrono::seconds stall_time(5);
+/// How often a closing pipe asks whether its last bytes have reached a peer that is not polling.
+constexpr Duration linger_interval = std::chrono::milliseconds(5);
+constexpr std::string_view aborted = "it was aborted";
+/// Enough to recognise a malformed address by.
+constexpr std::size_t max_address_shown = 300;
 
 }  // namespace
 
-void PipeCore::begin(Operation& operation) noexcept {
-  const bool writing = operation.kind == OpKind::write;
-  if (writing) {
-    stats_.note_started(operation, operation.mailed);
+PipeCore::PipeCore(ContextCore& context, std::string address, bool connecting)
+    : Selectable(context, true),
+      address_(std::move(address)),
+      io_(loop_, *this, context.heartbeat(), context.settings().options, context.shared()),
+      session_(*this, context.resources(),
+               {.name = context.settings().name,
+                .address = escape(std::string_view(address_).substr(0, max_address_shown)),
+                .connecting = connecting,
+                .paths = context.settings().paths,
+                .peer_timeout = io_.options().peer_timeout.value_or(std::chrono::seconds(0)),
+                .key = context.settings().key ? &*context.settings().key : nullptr,
+                .features = feature::all,
+                .tracing = context.logs(LogLevel::debug),
+                .io = &io_,
+                .handshake_host = &connector_}) {
+  view_.change([this](PipeView::Facts& facts) { facts.paths = session_.paths().report(); });
+}
+
+bool PipeCore::enrol() noexcept {
+  Status status = context().enrol(*this);
+  status = !status ? status : unless_out_of_memory([this] {
+    loop_.enrol(*this);
+    return Status();
+  });
+  if (!status) {
+    session_.abort(status);
   }
-  if (!operation.status.ok() || (operation.bounded() && refuse_if_expired(operation)))
-      [[unlikely]] {
-    complete(operation);
-    return;
+  return status.ok();
+}
+
+void PipeCore::dial(const CallOptions& options) noexcept {
+  try {
+    Result<std::vector<Address>> targets = parse_addresses(address_);
+    enrol() && targets ? connector_.dial(std::move(*targets), options)
+                       : session_.abort(targets.status());
+  } catch (const std::bad_alloc&) {
+    session_.abort(out_of_memory());
   }
-  if (!context().regions().empty()) {
-    pin_regions(operation);
+  observe();
+}
+
+void PipeCore::adopt(ListenerCore& listener, Fd socket, bool is_unix) noexcept {
+  connector_.set_listener(&listener);
+  if (enrol()) {
+    connector_.attach(std::move(socket), is_unix);
   }
-  activate();
-  session_.start(operation);
-  // The first write of a round of callbacks leaves at once, in case the callback goes on for long.
-  // Those after it leave together.
-  if (enrolled_ && session_.has_output() && loop_.flush_soon(*this) &&
-      (writing || operation.kind >= OpKind::revoke) && Loop::in_callback() != nullptr) {
+  observe();
+}
+
+void PipeCore::orphan() noexcept {
+  connector_.set_listener(nullptr);
+  abort(Code::cancelled, "its listener closed before accepting it");
+  on_dropped();
+}
+
+void PipeCore::begin(Request& request) noexcept {
+  if (request.kind == OpKind::write && !request.mailed) {
+    session_.counters().queued_messages.add(1);
+    session_.counters().queued_bytes.add(request.queued_bytes);
+  }
+  if (request.bounded() && request.status) [[unlikely]] {
+    refuse_if_expired(request);
+  }
+  loop_.activate(*this);
+  session_.start(request);
+  // As in `write_at_once`.
+  if (session_.has_output() && loop_.flush_soon(*this) && Loop::in_callback() != nullptr &&
+      (request.kind == OpKind::write || request.kind >= OpKind::revoke)) {
     session_.flush();
   }
-  if (writing && !operation.ended && operation.outcome != nullptr && slow_write_ == nullptr &&
-      !warned_of_stall_) {
-    slow_write_ = &operation;
-    warn_at_ = Clock::now() + stall_time;
-    scan_at(warn_at_);
-  }
-  if (!operation.ended && operation.outcome != nullptr && operation.outcome->rest != nullptr) {
-    detachable_ = &operation;
-    scan_at(operation.outcome->detach_at);
+  if (request.outcome != nullptr && request.outcome->rest != nullptr && !request.ended) {
+    detachable_ = &request;
+    scan_at(request.outcome->detach_at);
   }
   observe();
 }
 
 /// An expired call that would move data does nothing. One that only waits is tried once, unless it
 /// has been cancelled. A pipe that has nothing more to give says that instead.
-bool PipeCore::refuse_if_expired(Operation& operation) noexcept {
-  const bool moves_data = operation.kind == OpKind::write || operation.kind == OpKind::read ||
-                          operation.kind == OpKind::get || operation.kind == OpKind::put;
-  if (operation.kind == OpKind::close || operation.kind == OpKind::revoke ||
-      (session_.fault() && (session_.exhausted() || operation.kind != OpKind::read)) ||
-      (!moves_data && !operation.stop.stop_requested())) {
-    return false;
-  }
-  const Code code = ExpiryScan(Clock::now()).judge(operation);
-  if (code != Code::ok) {
-    operation.status = expiry_of(session_.fault(), operation.kind, code, " before it began");
-  }
-  return code != Code::ok;
-}
-
-void PipeCore::pin_regions(Operation& operation) noexcept {
-  for (Piece& piece : operation.pieces) {
-    piece.region = context().regions().pin(piece.data, piece.length);
-    operation.pinned = operation.pinned || piece.region != nullptr;
+void PipeCore::refuse_if_expired(Request& request) noexcept {
+  const OpKind kind = request.kind;
+  const bool moves_data =
+      kind == OpKind::write || kind == OpKind::read || kind == OpKind::get || kind == OpKind::put;
+  const bool stopped = request.stop.stop_requested();
+  if (kind != OpKind::close && kind != OpKind::revoke &&
+      !(session_.fault() && (session_.exhausted() || kind != OpKind::read)) &&
+      (stopped || (moves_data && request.deadline <= Clock::now()))) {
+    const Code code = stopped ? Code::cancelled : Code::timed_out;
+    request.status =
+        session_.fault().describe(code, expiry_of(kind, code, " before it began").message());
   }
 }
 
-void PipeCore::complete(Request& request) noexcept {
-  auto& operation = static_cast<Operation&>(request);
-  if (operation.kind == OpKind::set_device_map && operation.status.ok()) [[unlikely]] {
-    adopt_device_map(operation);
-  }
-  stats_.note_ended(operation);
-  if (operation.pinned) {
-    for (const Piece& piece : operation.pieces) {
-      if (piece.region != nullptr) {
-        context().regions().unpin(*piece.region);
-      }
-    }
-  }
-  if (&operation == slow_write_) {
-    slow_write_ = nullptr;
-  } else if (&operation == detachable_) {
-    detachable_ = nullptr;
-  }
-  end_operation(operation);
+void PipeCore::note_mailed(const Request& write) noexcept {
+  session_.counters().mailed_messages.fetch_add(1, std::memory_order_relaxed);
+  session_.counters().mailed_bytes.fetch_add(write.queued_bytes, std::memory_order_relaxed);
 }
 
-void PipeCore::exposure_ended(RegionEntry* region) noexcept {
-  token_issuer_.retire();
-  if (region != nullptr) {
-    context().regions().unpin(*region);
+void PipeCore::complete(Call& call) noexcept {
+  auto& request = static_cast<Request&>(call);
+  Counters& counters = session_.counters();
+  if (request.kind == OpKind::write) {
+    counters.queued_messages.add(-std::uint64_t{1});
+    counters.queued_bytes.add(-request.queued_bytes);
+  } else if (request.kind == OpKind::set_device_map) {
+    const auto map = std::move(request.device_map);
+    view_.change(
+        [&](PipeView::Facts& facts) { facts.device_map = call.status ? map : facts.device_map; });
   }
+  if (const Code code = call.status.code(); code != Code::ok) [[unlikely]] {
+    counters.errors.add(code != Code::closed && code != Code::discarded ? 1 : 0);
+  }
+  detachable_ = &request == detachable_ ? nullptr : detachable_;
+  end_request(request);
 }
 
-void PipeCore::adopt_device_map(Operation& operation) noexcept {
-  try {
-    auto map = std::make_shared<const std::vector<DeviceMapping>>(operation.device_map);
-    const std::lock_guard lock(view_mutex_);
-    has_device_map_ = !map->empty();
-    device_map_ = std::move(map);
-  } catch (const std::bad_alloc&) {
-    operation.status = out_of_memory();
-  }
+void PipeCore::give_up(Request& request, Code code) noexcept {
+  loop_.activate(*this);
+  session_.give_up(request, code);
+  after_step();
 }
 
-std::shared_ptr<const std::vector<DeviceMapping>> PipeCore::device_map() const {
-  const std::lock_guard lock(view_mutex_);
-  return device_map_;
+void PipeCore::expose(const TokenFields& token, Piece memory, bool writable) noexcept {
+  RegionTable& regions = context().resources().regions;
+  const bool pinned = regions.pin({&memory, 1});
+  loop_.activate(*this);
+  session_.expose(token, memory, writable);
+  if (pinned) {
+    regions.unpin(*memory.region);
+  }
+  after_step();
+}
+
+void PipeCore::forget(const RegionMemory& region) noexcept {
+  session_.forget(region);
+  if (session_.has_output()) {
+    loop_.activate(*this);
+  }
+  after_step();
+}
+
+std::vector<PendingCall> PipeCore::pending() const {
+  std::vector<PendingCall> calls;
+  const std::int64_t now = coarse_tick();
+  for (const Request& request : pending_requests()) {
+    calls.push_back({std::string(name_of(request.kind)),
+                     std::string(name_of(session_.state_of(request))),
+                     Duration(now - request.since), session_.bytes_done(request),
+                     request.operation != nullptr ? request.operation->bytes : 0});
+  }
+  return calls;
+}
+
+Stats PipeCore::stats() {
+  Stats stats = session_.counters().read(context().settings().paths);
+  stats.fallbacks = session_.paths().fallbacks();
+  stats.rails = io_.read_rails();
+  return stats;
 }
 
 bool PipeCore::poll() noexcept {
@@ -126,77 +185,197 @@ bool PipeCore::arm() noexcept {
   return armed;
 }
 
+void PipeCore::mute() noexcept {
+  if (io_.socket != nullptr && session_.link().fast() == nullptr) {
+    io_.socket->mute();
+  }
+}
+
 void PipeCore::flush() noexcept {
   session_.flush();
   observe();
 }
 
-void PipeCore::forget(const RegionMemory& region) noexcept {
-  session_.forget(region);
-  if (enrolled_ && session_.has_output()) {
-    activate();
-    loop_.flush_soon(*this);
-  }
-  observe();
+void PipeCore::catch_up() noexcept {
+  loop_.activate(*this);
+  poll();
 }
 
-void PipeCore::expire(ExpiryScan& scan) noexcept {
-  activate();
-  // What has arrived in time counts, however late the loop comes to look at it.
-  session_.poll();
-  session_.expire(scan);
+void PipeCore::schedule_tick() noexcept {
+  // All pipes tick together, so that a thousand cost one wake-up.
+  scan_at(tick_at_ = next_multiple(Clock::now(), tick_interval));
+}
+
+void PipeCore::check_times(TimerScan& scan) noexcept {
+  if (!session_.is_steady() ||
+      (detachable_ != nullptr && scan.passed(detachable_->outcome->detach_at))) {
+    catch_up();
+  }
   if (detachable_ != nullptr && scan.passed(detachable_->outcome->detach_at)) {
     detach(*std::exchange(detachable_, nullptr));
   }
-  observe();
   try {
-    expire_connection(scan);
-    if (slow_write_ != nullptr && scan.passed(warn_at_)) {
-      slow_write_ = nullptr;
-      warned_of_stall_ = true;
-      warn(fmt::format(
-          "pipe to {}: a blocking write has been stalled for {} s, waiting for the peer to read "
-          "it. Two peers that both write first must use the form of write that takes a callback",
-          session_.fault().peer(), stall_time.count()));
+    if (scan.passed(tick_at_)) {
+      tick();
+    }
+    if (!session_.finished()) {
+      check_peer(scan);
     }
   } catch (const std::bad_alloc&) {
     session_.abort(out_of_memory());
   }
+  if (session_.has_output() || !session_.is_steady()) {
+    loop_.activate(*this);
+  }
+  after_step();
+}
+
+void PipeCore::tick() {
+  tick_at_ = never;
+  session_.tick();
+  if (!stall_watch_.tick(session_.motion_out(), session_.motion_in())) {
+    return;
+  }
+  const std::int64_t now = coarse_tick();
+  for (const Request& call : pending_requests()) {
+    if (stall_watch_.is_new_stall(call, now)) {
+      log(LogLevel::warning,
+          fmt::format("pipe to {}: a {}{} has been stalled for {} s, waiting for {}",
+                      session_.fault().peer(), call.outcome != nullptr ? "blocking " : "",
+                      name_of(call.kind), StallWatch::stall_time.count(),
+                      StallWatch::what_it_awaits(call.kind, session_.state_of(call))));
+    }
+  }
+}
+
+void PipeCore::check_peer(TimerScan& scan) {
+  const auto is_silent = [&] {
+    return session_.phase() == Phase::open &&
+           peer_timeout_.has_lost(scan, session_.arrivals() + io_.socket->bytes_received());
+  };
+  if (!session_.connected()) {
+    connector_.check_times(scan);
+  }
+  if (scan.passed(abort_at_)) {
+    session_.abort(Code::cancelled,
+                   "it was aborted, since it did not close in time after its context or its last "
+                   "handle had gone");
+  } else if (is_silent()) {
+    catch_up();
+    if (is_silent()) {
+      const std::chrono::duration<double> timeout = peer_timeout_.timeout();
+      session_.abort(Code::peer_lost,
+                     fmt::format("the peer was lost: it showed no sign of life within the peer "
+                                 "time-out of {} s, so it is frozen or cut off",
+                                 timeout.count()));
+    }
+  }
+}
+
+void PipeCore::abort(Code code, std::string_view cause) noexcept {
+  loop_.activate(*this);
+  session_.abort(code, cause);
+  observe();
+}
+
+void PipeCore::request_abort() noexcept {
+  // The loop may be busy, and the caller may ask for the status at once.
+  view_.change([](PipeView::Facts& facts) {
+    if (facts.status) {
+      facts.status = error(Code::cancelled, "the pipe is ending: {}", aborted);
+    }
+  });
+  request_cut_off();
+}
+
+void PipeCore::cut_off() noexcept { abort(Code::cancelled, aborted); }
+
+void PipeCore::shut_down(TimePoint deadline) noexcept {
+  loop_.activate(*this);
+  session_.close();
+  scan_at(abort_at_ = std::min(abort_at_, deadline));
   observe();
 }
 
 void PipeCore::callback_threw(OpKind kind, std::string_view what) noexcept {
   const Status cause =
       error(Code::callback_failed, "the callback of {} threw: {}", name_of(kind), what);
-  context().log(LogLevel::error,
-                session_.fault().describe(cause.code(), cause.message()).message());
+  log(LogLevel::error, session_.fault().describe(cause.code(), cause.message()).message());
   abort(cause.code(), cause.message());
 }
 
 std::string PipeCore::find_device_fault(Device device) { return detail::find_device_fault(device); }
 
-void PipeCore::warn(std::string text) { context().log(LogLevel::warning, text); }
-
 void PipeCore::paths_changed() {
-  std::vector<Path> paths = session_.paths();
-  const std::lock_guard lock(view_mutex_);
-  paths_ = std::move(paths);
-  peer_name_ = session_.peer_name();
+  view_.change([this](PipeView::Facts& facts) {
+    facts.paths = session_.paths().report();
+    facts.peer_name = session_.peer_name();
+  });
 }
 
-Status PipeCore::status() const {
-  const std::lock_guard lock(view_mutex_);
-  return status_;
+void PipeCore::observe_change() noexcept {
+  connector_.observe();
+  if (session_.connected() && !std::exchange(connected_, true)) {
+    note_connected();
+  }
+  if (session_.phase() == Phase::ended && !std::exchange(ended_, true)) {
+    note_ended();
+  }
+  if (session_.lingering()) {
+    scan_at(Clock::now() + linger_interval);
+  }
+  if (session_.finished() && (io_.socket != nullptr || session_.exhausted()) &&
+      !std::exchange(releasing_, true)) {
+    loop_.defer(release_task_);
+  }
+  tell_selectors();
 }
 
-std::string PipeCore::peer_name() const {
-  const std::lock_guard lock(view_mutex_);
-  return peer_name_;
+void PipeCore::note_connected() noexcept try {
+  scan_at(peer_timeout_.start(io_.options().peer_timeout.value_or(std::chrono::seconds(0))));
+  if (context().logs(LogLevel::info)) {
+    std::string active;
+    for (const Path& path : session_.paths().report()) {
+      active += path.active ? " " + path.name : "";
+    }
+    log(LogLevel::info, fmt::format("pipe to {}: connected by{}", session_.fault().peer(), active));
+  }
+  connector_.note_connected();
+} catch (const std::bad_alloc&) {
+  session_.abort(out_of_memory());
 }
 
-std::vector<Path> PipeCore::paths() const {
-  const std::lock_guard lock(view_mutex_);
-  return paths_;
+void PipeCore::note_ended() noexcept {
+  const Status& status = session_.fault().status();
+  view_.change([&](PipeView::Facts& facts) { facts.status = session_.fault().lasting_status(); });
+  // Strangers come to any open port, but another version or secret means a real mistake.
+  bool noteworthy = status.code() == Code::incompatible_version ||
+                    status.code() == Code::unauthenticated ||
+                    (status.code() == Code::protocol_error && session_.connected());
+  if (connector_.note_ended()) {
+    // No call will report it.
+    noteworthy = noteworthy || status.code() == Code::resource_exhausted;
+    on_dropped();
+  }
+  log(noteworthy ? LogLevel::warning : LogLevel::info, status.message());
+  try {
+    paths_changed();
+  } catch (const std::bad_alloc&) {
+    return;  // The user's view of the paths stays as it was.
+  }
+}
+
+void PipeCore::release() noexcept {
+  io_.socket.reset();
+  // What it still holds may yet be read into a GPU, and that takes turns of the loop.
+  releasing_ = session_.exhausted();
+  if (releasing_) {
+    loop_.withdraw(*this);
+    if (!loop_.has_pollers()) {
+      context().trim();
+    }
+    note_finished();
+  }
 }
 
 }  // namespace tensorwire::detail

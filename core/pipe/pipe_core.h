@@ -1,24 +1,17 @@
 #pragma once
 
-#include <memory>
-#include <mutex>
-#include <optional>
-
-#include "core/path/pipe_io.h"
-#include "core/pipe/dialer.h"
+#include "core/pipe/connector.h"
 #include "core/pipe/endpoint_handle.h"
 #include "core/pipe/peer_timeout.h"
-#include "core/pipe/pipe_stats.h"
+#include "core/pipe/pipe_view.h"
 #include "core/pipe/selectable.h"
+#include "core/pipe/stall_watch.h"
 #include "core/pipe/token_issuer.h"
-#include "core/session/session.h"
 
 namespace tensorwire::detail {
 
-class ListenerCore;
-
 /// Everything behind a `Pipe`: it gives a session its socket, its clock and its turns on the loop.
-class PipeCore final : public Selectable, private Poller, private SessionHost, private PipeIo {
+class PipeCore final : public Selectable, private Poller, private SessionHost {
  public:
   /// Any thread may make one. It does nothing until `dial` or `adopt`.
   PipeCore(ContextCore& context, std::string address, bool connecting);
@@ -31,42 +24,49 @@ class PipeCore final : public Selectable, private Poller, private SessionHost, p
   void abort(Code code, std::string_view cause) noexcept;
   void shut_down(TimePoint deadline) noexcept override;
   void forget(const RegionMemory& region) noexcept override;
+  void expose(const TokenFields& token, Piece memory, bool writable) noexcept;
+  [[nodiscard]] std::vector<PendingCall> pending() const;
   [[nodiscard]] bool is_ready() const noexcept override {
     return ended_ || session_.has_messages();
   }
-
   void note_shown() noexcept override { session_.note_shown(); }
 
-  // In pipe_shortcuts.h.
-
-  bool try_write(const Message& message, bool blocking) noexcept;
-  bool try_read_descriptor(Descriptor& descriptor, std::uint32_t spins) noexcept;
-  /// How often a blocking call should try again before it takes the long way.
-  std::uint32_t spins_for_descriptor() noexcept;
-  bool try_read(std::span<const Buffer> buffers) noexcept;
-  void call_back_soon(OpKind kind, Callback<Status>& callback) noexcept;
-  void call_back_soon(Descriptor& descriptor, Callback<Result<Descriptor>>& callback) noexcept;
-  template <typename Argument>
-  void call_back_quickly(OpKind kind, Callback<Argument>& callback, Argument argument) noexcept;
+  /// As `Session::write_at_once`. The first write of a round of callbacks leaves at once, in case
+  /// the callback goes on for long. Those after it leave together.
+  bool write_at_once(const Outline& outline) noexcept {
+    if (!session_.write_at_once(outline)) {
+      return false;
+    }
+    if (Loop::in_callback() == nullptr || loop_.flush_soon(*this)) {
+      session_.flush_transport();
+    }
+    loop_.activate(*this);
+    return true;
+  }
+  /// Gives `read(session)`, for one of the session's reads that may end at once.
+  template <typename Read>
+  bool read_at_once(Read read) noexcept {
+    loop_.activate(*this);
+    const bool done = read(session_);
+    after_step();
+    return done;
+  }
 
   // From any thread.
 
   void request_abort() noexcept;
-  [[nodiscard]] Status status() const;
   [[nodiscard]] const std::string& address() const noexcept { return address_; }
-  [[nodiscard]] std::string peer_name() const;
-  [[nodiscard]] std::vector<Path> paths() const;
-  /// Null if there is none.
-  [[nodiscard]] std::shared_ptr<const std::vector<DeviceMapping>> device_map() const;
-  [[nodiscard]] bool has_device_map() const noexcept {
-    return has_device_map_.load(std::memory_order_acquire);
-  }
-  PipeStats& stats() noexcept { return stats_; }
+  [[nodiscard]] const PipeView& view() const noexcept { return view_; }
+  [[nodiscard]] Stats stats();
+  /// A write is about to be mailed.
+  void note_mailed(const Request& write) noexcept;
   TokenIssuer& token_issuer() noexcept { return token_issuer_; }
 
  private:
-  void begin(Operation& operation) noexcept override;
-  void expire(ExpiryScan& scan) noexcept override;
+  void begin(Request& request) noexcept override;
+  void catch_up() noexcept override;
+  void give_up(Request& request, Code code) noexcept override;
+  void check_times(TimerScan& scan) noexcept override;
   void cut_off() noexcept override;
   void on_selection_changed() noexcept override { session_.set_selected(is_selected()); }
   void callback_threw(OpKind kind, std::string_view what) noexcept override;
@@ -76,71 +76,32 @@ class PipeCore final : public Selectable, private Poller, private SessionHost, p
   bool arm() noexcept override;
   void disarm() noexcept override { session_.disarm(); }
   [[nodiscard]] bool is_awaited() const noexcept override {
-    return has_operations() || is_selected() || !session_.is_at_ease();
+    return has_requests() || is_selected() || !session_.is_at_ease();
   }
-  void mute() noexcept override {
-    if (socket_ != nullptr && session_.is_on_socket()) {
-      socket_->mute();
-    }
-  }
+  void mute() noexcept override;
   void flush() noexcept override;
 
-  void complete(Request& request) noexcept override;
+  void complete(Call& call) noexcept override;
   std::string find_device_fault(Device device) override;
-  void warn(std::string text) override;
-  void count_fallback() noexcept override { stats_.note_fallback(); }
+  void schedule_tick() noexcept override;
+  void exposure_ended() noexcept override { token_issuer_.retire(); }
+  void log(LogLevel level, std::string_view line) noexcept override { context().log(level, line); }
   void paths_changed() override;
-  PipeIo& io() noexcept override { return *this; }
-  Status admitted(std::chrono::milliseconds timeout) override;
-  bool take_rejection(const Status& why) noexcept override {
-    rejection_ = why;
-    return dialer_.has_value();
-  }
-  bool hand_over(const LaneOpening& opening) override;
-  void exposure_ended(RegionEntry* region) noexcept override;
-  void put_landed(const Request& landing) noexcept override { stats_.note_landed(landing); }
 
-  Loop& loop() noexcept override { return loop_; }
-  Heartbeat& heartbeat() noexcept override { return context().heartbeat(); }
-  SocketTransport& socket() noexcept override { return *socket_; }
-  void activate() noexcept override {
-    if (enrolled_) {
-      loop_.activate(*this);
-    }
-  }
-
-  [[nodiscard]] const ContextOptions& options() const noexcept override {
-    return context().settings().options;
-  }
-  [[nodiscard]] TimePoint connect_deadline() const noexcept override { return connect_by_; }
-  void publish(std::shared_ptr<const RailCounters> rail) override {
-    stats_.add_rail(std::move(rail));
-  }
-  std::shared_ptr<void>& shared_slot(std::type_index type) override {
-    return context().shared_slot(type);
-  }
-
-  void owe_callback() noexcept {
-    note_submitted();
-    loop_.owe(1);
-  }
   bool enrol() noexcept;
-  void attach(Fd socket, bool is_unix) noexcept;
-  bool refuse_if_expired(Operation& operation) noexcept;
-  void adopt_device_map(Operation& operation) noexcept;
-  void pin_regions(Operation& operation) noexcept;
-  void expire_handshake(ExpiryScan& scan);
-  void expire_connection(ExpiryScan& scan);
-  [[nodiscard]] std::chrono::milliseconds peer_timeout() const noexcept {
-    return options().peer_timeout.value_or(std::chrono::seconds(0));
-  }
-  /// Follows every call into the session.
-  void observe() noexcept {
-    if (!steady_ || session_.phase() != Session::Phase::open || session_.lingering()) [[unlikely]] {
-      observe_change();
+  void refuse_if_expired(Request& request) noexcept;
+  void check_peer(TimerScan& scan);
+  void tick();
+  /// Follows every step of the session but a turn, which has sent what it could.
+  void after_step() noexcept {
+    if (session_.has_output()) [[unlikely]] {
+      loop_.flush_soon(*this);
     }
-    if (is_selected()) [[unlikely]] {
-      tell_selectors();
+    observe();
+  }
+  void observe() noexcept {
+    if (!connected_ || !session_.is_steady() || is_selected()) [[unlikely]] {
+      observe_change();
     }
   }
   void observe_change() noexcept;
@@ -148,42 +109,22 @@ class PipeCore final : public Selectable, private Poller, private SessionHost, p
   void note_ended() noexcept;
   void release() noexcept;
 
-  Loop& loop_;
-  const std::string address_;
-  /// Connected, and the listener and the user's view know it.
-  bool steady_ = false;
-  bool enrolled_ = false;
+  /// The listener and the user's view know of each of these two.
+  bool connected_ = false;
   bool ended_ = false;
   bool releasing_ = false;
-  std::unique_ptr<SocketTransport> socket_;
+  const std::string address_;
+  PipeIo io_;
+  Connector connector_{*this, session_, io_};
   Session session_;
-  PipeStats stats_;
+  PipeView view_;
   TokenIssuer token_issuer_;
-
-  ListenerCore* listener_ = nullptr;
-  std::optional<Dialer> dialer_;
-  /// Why the connection that the dialer last gave was no good.
-  Status rejection_;
-  TimePoint hello_by_ = never;
-  TimePoint connect_by_ = never;
-  std::stop_token connect_stop_;
-  std::optional<std::stop_callback<Operation::StopRequest>> on_connect_stop_;
-  TimePoint abort_at_ = never;
   PeerTimeout peer_timeout_;
+  StallWatch stall_watch_;
+  TimePoint tick_at_ = never;
+  TimePoint abort_at_ = never;
   /// A blocking read whose caller waits only for a time.
-  Operation* detachable_ = nullptr;
-
-  /// A blocking write that is being timed for the warning.
-  const Operation* slow_write_ = nullptr;
-  TimePoint warn_at_ = never;
-  bool warned_of_stall_ = false;
-
-  mutable std::mutex view_mutex_;
-  Status status_;
-  std::string peer_name_;
-  std::vector<Path> paths_;
-  std::shared_ptr<const std::vector<DeviceMapping>> device_map_;
-  std::atomic<bool> has_device_map_ = false;
+  Request* detachable_ = nullptr;
   MemberTask<PipeCore, &PipeCore::release> release_task_{*this};
 };
 

@@ -44,7 +44,9 @@ detail::Submission begin_wait(detail::SelectorCore& selector, bool blocking,
                               const CallOptions& options) {
   const detail::Entry entry(selector, blocking);
   entry.catch_up(!options.deadline.never() && options.deadline.time() <= detail::Clock::now());
-  return {selector, entry, detail::OpKind::select, options};
+  const detail::Submission submission(selector, entry, detail::OpKind::select);
+  submission.bound(options);
+  return submission;
 }
 
 }  // namespace
@@ -73,8 +75,8 @@ void Selector::wait(Callback<Result<Keys>> callback, const CallOptions& options)
     callback(status ? Result<Keys>(std::move(*keys)) : Result<Keys>(status));
   };
   detail::Submission submission = begin_wait(handle_->core(), false, options);
-  submission.operation().ready = ready;
-  submission.operation().on_status = std::move(on_status);
+  submission.request().ready = ready;
+  submission.request().on_status = std::move(on_status);
   submission.send();
 }
 
@@ -87,9 +89,11 @@ Result<Keys> Selector::wait(const CallOptions& options) const try {
   }
   Keys keys;
   detail::Submission submission = begin_wait(handle_->core(), true, options);
-  submission.operation().ready = &keys;
-  if (Status status = submission.wait(); !status) {
-    return status;
+  submission.request().ready = &keys;
+  detail::Outcome outcome;
+  submission.wait(outcome);
+  if (!outcome.status) {
+    return outcome.status;
   }
   return keys;
 } catch (const std::bad_alloc&) {

@@ -57,7 +57,7 @@ void SelectorCore::note_ready(Selectable& endpoint) noexcept {
   }
   // At the round's end, so that one wait gives all that the round has found.
   if (!waits_.empty() && answer_task_.request()) {
-    context().loop().defer(answer_task_);
+    loop_.defer(answer_task_);
   }
 }
 
@@ -69,7 +69,7 @@ void SelectorCore::answer_waits() noexcept {
     }
   }
   while (!candidates_.empty() && !waits_.empty()) {
-    Operation& wait = *waits_.pop();
+    Request& wait = *waits_.pop();
     wait.status = unless_out_of_memory([&] {
       wait.ready->reserve(candidates_.size());
       for (const Member& member : candidates_) {
@@ -77,29 +77,25 @@ void SelectorCore::answer_waits() noexcept {
       }
       return Status();
     });
-    end_operation(wait);
+    end_request(wait);
   }
 }
 
-void SelectorCore::begin(Operation& operation) noexcept {
-  if (!ended_.ok() || operation.stop.stop_requested()) {
-    operation.status = ended_.ok() ? expiry_of(operation.kind, Code::cancelled) : ended_;
-    return end_operation(operation);
+void SelectorCore::begin(Request& request) noexcept {
+  if (!ended_.ok() || request.stop.stop_requested()) {
+    request.status = ended_.ok() ? expiry_of(request.kind, Code::cancelled) : ended_;
   }
-  waits_.push(operation);
+  if (!request.status) {
+    return end_request(request);
+  }
+  waits_.push(request);
   answer_waits();
 }
 
-void SelectorCore::expire(ExpiryScan& scan) noexcept {
-  answer_waits();
-  waits_.extract([&](Operation& wait) {
-    const Code code = scan.judge(wait);
-    if (code != Code::ok) {
-      wait.status = expiry_of(wait.kind, code, ", with no member ready");
-      end_operation(wait);
-    }
-    return code != Code::ok;
-  });
+void SelectorCore::give_up(Request& request, Code code) noexcept {
+  waits_.remove(request);
+  request.status = expiry_of(request.kind, code, ", with no member ready");
+  end_request(request);
 }
 
 void SelectorCore::callback_threw(OpKind kind, std::string_view what) noexcept {
@@ -119,9 +115,9 @@ void SelectorCore::end(const Status& status) noexcept {
   while (!members_.empty()) {
     remove(*members_.begin()->first);
   }
-  while (Operation* wait = waits_.pop()) {
+  while (Request* wait = waits_.pop()) {
     wait->status = status;
-    end_operation(*wait);
+    end_request(*wait);
   }
   note_finished();
 }

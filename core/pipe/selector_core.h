@@ -42,8 +42,9 @@ class SelectorCore final : public Endpoint {
   };
   using Members = std::list<Member>;
 
-  void begin(Operation& operation) noexcept override;
-  void expire(ExpiryScan& scan) noexcept override;
+  void begin(Request& request) noexcept override;
+  void catch_up() noexcept override { answer_waits(); }
+  void give_up(Request& request, Code code) noexcept override;
   void cut_off() noexcept override { shut_down(never); }
   void callback_threw(OpKind kind, std::string_view what) noexcept override;
 
@@ -55,7 +56,7 @@ class SelectorCore final : public Endpoint {
   Members idle_;
   Members candidates_;
   std::unordered_map<Selectable*, Members::iterator> members_;
-  Queue<Operation> waits_;
+  List<Request> waits_;
   /// Why it has ended, once it has.
   Status ended_;
   std::atomic<bool> closed_ = false;

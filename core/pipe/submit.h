@@ -6,23 +6,22 @@
 #include "core/pipe/context_core.h"
 #include "platform/thread.h"
 
-// How a public call becomes an operation.
+// How a public call gets onto the loop.
 
 namespace tensorwire::detail {
 
-/// A call's attempt to take the loop. It must end in a `leave`, or in a `Submission`.
+/// A call's attempt to take the loop. It must end in `leave_unblocked`, or in a `Submission`.
 class Entry {
  public:
   Entry(Endpoint& owner, bool blocking) noexcept
       : driver_(owner.context().driver()), hold_(driver_.enter(blocking)) {}
 
-  [[nodiscard]] bool allows_shortcut(const CallOptions& options) const noexcept {
-    // Once GPUs are in use, every pointer is checked against its device, and that is the long way.
+  [[nodiscard]] bool may_end_at_once(const CallOptions& options) const noexcept {
+    // Once GPUs are in use, every pointer is checked against its device, in an operation.
     return hold_ != Driver::Hold::none && !gpu::in_use() && !options.stop.stop_requested() &&
            (options.deadline.never() || Clock::now() < options.deadline.time());
   }
   void catch_up(bool thorough) const noexcept { driver_.catch_up(hold_, thorough); }
-  void leave() const noexcept { driver_.leave(hold_); }
   void leave_unblocked(bool tend) const noexcept { driver_.leave_unblocked(hold_, tend); }
 
  private:
@@ -31,70 +30,60 @@ class Entry {
   Driver::Hold hold_;
 };
 
-/// One call's passage onto the loop. Fill in `operation()`, then `send` or `wait`.
+/// One request's passage onto the loop. Fill it in, and then call one of the last three.
 class Submission {
  public:
   /// Throws `std::bad_alloc` if there is no memory even to report that.
-  Submission(Endpoint& owner, Entry entry, OpKind kind, const CallOptions& options)
+  Submission(Endpoint& owner, Entry entry, OpKind kind)
       : driver_(entry.driver_), hold_(entry.hold_) {
     try {
-      OperationPool& pool = owner.context().operations();
-      operation_ = hold_ != Driver::Hold::none ? &pool.take() : &pool.take_for_mail();
+      request_ = &owner.context().requests().take(is_mailed());
     } catch (...) {
       driver_.leave(hold_);
       throw;
     }
-    operation_->owner = &owner;
-    operation_->kind = kind;
-    operation_->deadline = options.deadline.time();
+    request_->owner = &owner;
+    request_->kind = kind;
+  }
+
+  [[nodiscard]] Request& request() const noexcept { return *request_; }
+  void bound(const CallOptions& options) const noexcept {
+    request_->deadline = options.deadline.time();
     if (options.stop.stop_possible()) {
-      operation_->stop = options.stop;
+      request_->stop = options.stop;
     }
   }
-
-  [[nodiscard]] Operation& operation() const noexcept { return *operation_; }
-
-  /// Fails the operation with what `encode()` gives, if that is an error.
-  template <typename Encode>
-  void check(Encode encode) noexcept {
-    try {
-      if (Status status = encode(); !status) [[unlikely]] {
-        operation_->status = std::move(status);
-      }
-    } catch (const std::bad_alloc&) {
-      operation_->status = out_of_memory();
-    }
+  /// Gives the request an operation.
+  template <typename T>
+  T& make(Pool<T> Resources::*pool) {
+    T& operation = (request_->owner->context().resources().*pool).take(is_mailed());
+    request_->operation = &operation;
+    return operation;
   }
 
+  void end_at_once() noexcept {
+    request_->owner->end_at_once(*request_);
+    driver_.leave(hold_);
+  }
   void send() noexcept {
     start();
     driver_.leave(hold_);
   }
-
   void wait(Outcome& outcome) noexcept {
-    operation_->outcome = &outcome;
+    request_->outcome = &outcome;
     start();
     driver_.wait(outcome, hold_);
   }
 
-  Status wait() noexcept {
-    Outcome outcome;
-    wait(outcome);
-    return std::move(outcome.status);
-  }
-
  private:
+  [[nodiscard]] bool is_mailed() const noexcept { return hold_ == Driver::Hold::none; }
   void start() noexcept {
-    if (hold_ == Driver::Hold::none) {
-      driver_.mail(*operation_);
-    } else {
-      operation_->owner->start(*operation_);
-    }
+    is_mailed() ? driver_.mail(*request_) : request_->owner->start(*request_);
   }
 
   Driver& driver_;
   const Driver::Hold hold_;
-  Operation* operation_ = nullptr;
+  Request* request_ = nullptr;
 };
 
 /// Whether a handle is neither empty nor inherited.

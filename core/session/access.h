@@ -3,6 +3,7 @@
 #include <memory>
 #include <utility>
 
+#include "core/wire/incoming.h"
 #include "tensorwire/listener.h"
 #include "tensorwire/message.h"
 #include "tensorwire/pipe.h"
@@ -15,8 +16,15 @@ class ContextCore;
 
 /// The parts of the public handles that users cannot reach.
 struct Access {
-  /// Takes over one reference.
-  static Descriptor descriptor(DescriptorData* data) noexcept { return Descriptor(data); }
+  static Descriptor share(DescriptorData& message) noexcept {
+    message.references.fetch_add(1, std::memory_order_relaxed);
+    return Descriptor(&message);
+  }
+  /// The same, with no atomic addition, for a message that has no descriptor yet.
+  static Descriptor share_first(DescriptorData& message) noexcept {
+    message.references.store(2, std::memory_order_relaxed);
+    return Descriptor(&message);
+  }
   static Pipe pipe(std::shared_ptr<PipeHandle> handle) noexcept { return Pipe(std::move(handle)); }
   static PipeHandle* handle(const Pipe& pipe) noexcept { return pipe.handle_.get(); }
   static std::optional<Status> read_or_detach(const Pipe& pipe, std::span<const Buffer> buffers,

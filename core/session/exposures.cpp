@@ -7,7 +7,6 @@
 namespace tensorwire::detail {
 
 void Exposures::open() {
-  open_ = true;
   for (auto& [serial, exposure] : exposures_) {
     if (exposure.revoked) {
       // Its token may be in a message that has yet to leave.
@@ -19,39 +18,38 @@ void Exposures::open() {
   }
 }
 
-void Exposures::expose(Request& request) {
-  const TokenFields& token = request.rma.token;
+void Exposures::expose(const TokenFields& token, const Piece& memory, bool writable) {
   newest_ = token.serial > newest_.serial ? token : newest_;
   Exposure* exposure = nullptr;
   try {
-    if (!fault_) {
-      Exposure fresh{token, request.pieces.front(), request.rma.writable};
-      exposure = &exposures_.try_emplace(token.serial, std::move(fresh)).first->second;
+    if (!connection_.fault) {
+      exposure =
+          &exposures_.try_emplace(token.serial, Exposure{token, memory, writable}).first->second;
     }
   } catch (const std::bad_alloc&) {
-    fault_.raise(out_of_memory());
+    connection_.fault.raise(out_of_memory());
   }
   if (exposure == nullptr) {
-    host_.exposure_ended(nullptr);
-  } else if (exposure->memory.region != nullptr) {
-    ++exposure->memory.region->pins;
-    exposure->memory.region->was_exposed = true;
+    return connection_.host.exposure_ended();
   }
-  request.holds = 1;
-  host_.complete(request);
-  if (exposure != nullptr && open_) {
+  if (memory.region != nullptr) {
+    ++memory.region->pins;
+    memory.region->was_exposed = true;
+  }
+  if (connection_.phase == Phase::open) {
     share(*exposure);
   }
 }
 
 void Exposures::share(Exposure& exposure) {
   PathMask tried = 0;
-  for (PathId id{}; paths_.best_fit(exposure.memory, tried, id) != Fit::unable;
+  for (PathId id{}; connection_.paths.best_fit(exposure.memory, tried, id) != Fit::unable;
        tried |= mask_of(id)) {
     ByteBuffer offer;
     Transfer& source = exposure.shares.emplace_back(Transfer{exposure.memory});
     source.writable = exposure.writable;
-    if (paths_.channel(id)->share(source, offer)) {
+    if (Revocable* channel = connection_.paths.revocable(id);
+        channel != nullptr && channel->share(source, offer)) {
       source.channel = id;
       exposure.offers.push_back(std::move(offer));
     } else {
@@ -67,7 +65,7 @@ void Exposures::reshare(Exposure& exposure, PathMask channels) {
     Transfer& source = exposure.shares[index];
     if ((channels & mask_of(source.channel)) != 0) {
       exposure.offers[index].truncate(0);
-      paths_.channel(source.channel)->share(source, exposure.offers[index]);
+      connection_.paths.revocable(source.channel)->share(source, exposure.offers[index]);
       changed = true;
     }
   }
@@ -84,159 +82,127 @@ void Exposures::announce(const Exposure& exposure) {
     body.put(static_cast<std::uint8_t>(exposure.offers[index].size()));
     body.append(exposure.offers[index].view());
   }
-  output_.control(
+  connection_.output.control(
       {.type = FrameType::exposed, .flags = exposure.writable ? writable_flag : no_flags},
       body.view());
 }
 
-void Exposures::revoke(Request& request) {
-  const TokenFields& token = request.rma.token;
+void Exposures::revoke(Call& call) {
+  const TokenFields& token = call.token;
   const auto found = exposures_.find(token.serial);
   if (found != exposures_.end() ? found->second.token != token : !token.is_no_later_than(newest_)) {
-    request.status = Status(Code::invalid_argument,
-                            "revoke was given a token that expose did not give on this pipe");
-    return host_.complete(request);
+    return connection_.end_call(
+        call,
+        {Code::invalid_argument, "revoke was given a token that expose did not give on this pipe"});
   }
-  request.holds = 1;
-  revokes_.push(request);
-  if (found != exposures_.end() && !fault_ && !std::exchange(found->second.revoked, true) &&
-      open_) {
+  revokes_.push(call);
+  if (found != exposures_.end() && !connection_.fault &&
+      !std::exchange(found->second.revoked, true) && connection_.phase == Phase::open) {
     withdraw(found->second);
   }
-  advance();
+  poll();
 }
 
 void Exposures::withdraw(Exposure& exposure) {
   // The notice goes first: the peer must have it before anything that a withdrawn offer yields.
-  output_.control({.type = FrameType::revoked, .argument = exposure.token.serial});
-  ++notices_;
+  connection_.output.control({.type = FrameType::revoked, .argument = exposure.token.serial});
+  ++connection_.notices_sent;
   for (Transfer& source : exposure.shares) {
-    paths_.channel(source.channel)->withdraw(source, notices_);
+    connection_.paths.revocable(source.channel)->withdraw(source, connection_.notices_sent);
   }
-  for (Landing& landing : landings_) {
-    if (landing.rma.token.serial == exposure.token.serial && landing.holds != 0) {
-      landing.abandoned = true;
-      landing.status = Status(Code::revoked, token_was_revoked);
-    }
-  }
+  reads_.abandon_landings(exposure.token.serial);
 }
 
 bool Exposures::is_quiet(const Exposure& exposure) {
-  return std::none_of(exposure.shares.begin(), exposure.shares.end(),
-                      [&](const Transfer& source) {
-                        return paths_.channel(source.channel)->still_touches(source);
-                      }) &&
-         std::none_of(landings_.begin(), landings_.end(), [&](const Landing& landing) {
-           return landing.rma.token.serial == exposure.token.serial && landing.holds != 0 &&
-                  paths_.still_fills(landing);
-         });
+  const auto is_touched = [&](const Transfer& source) {
+    return connection_.paths.revocable(source.channel)->still_touches(source);
+  };
+  return std::none_of(exposure.shares.begin(), exposure.shares.end(), is_touched) &&
+         !reads_.lands_in(exposure.token.serial, true);
 }
 
 void Exposures::on_released(std::uint64_t serial) {
   const auto found = exposures_.find(serial);
   if (found == exposures_.end() || !found->second.revoked ||
       std::exchange(found->second.released, true)) {
-    return fault_.breach("it let go of exposure {}, which was not revoked", serial);
+    return connection_.fault.breach("it let go of exposure {}, which was not revoked", serial);
   }
-  for (Exposure& exposure = found->second; !exposure.shares.empty() && !fault_;) {
-    paths_.release(exposure.shares.back());
-    if (!fault_) {
+  for (Exposure& exposure = found->second; !exposure.shares.empty() && !connection_.fault;) {
+    connection_.paths.release(exposure.shares.back());
+    if (!connection_.fault) {
       exposure.shares.pop_back();
     }
   }
   released_.push_back(serial);
 }
 
-Request* Exposures::accept_put(const DescriptorData& put, Status& refusal) {
+Status Exposures::accept_put(const DescriptorData& put, Read& landing) {
   ByteReader reader(put.metadata);
   const auto token = reader.get<TokenFields>();
   if (!reader.ok() || reader.left() != put.tensors.size() * sizeof(std::uint64_t)) {
-    fault_.breach("put {} is malformed", put.id);
-    return nullptr;
+    connection_.fault.breach("put {} is malformed", put.id);
+    return connection_.fault.status();
   }
   const auto found = exposures_.find(token.serial);
   const Exposure* exposure = found != exposures_.end() ? &found->second : nullptr;
   if (exposure != nullptr ? exposure->token != token : !token.is_no_later_than(newest_)) {
-    refusal = Status(Code::invalid_argument, token_is_unknown);
-  } else if (exposure == nullptr || exposure->revoked) {
-    refusal = Status(Code::revoked, token_was_revoked);
-  } else if (!exposure->writable) {
-    refusal = Status(Code::invalid_argument, token_is_read_only);
+    return {Code::invalid_argument, token_is_unknown};
   }
-  if (!refusal) {
-    return nullptr;
+  if (exposure == nullptr || exposure->revoked) {
+    return {Code::revoked, token_was_revoked};
   }
-  std::vector<Piece> pieces(put.tensors.size(), exposure->memory);
-  for (std::size_t index = 0; index < pieces.size(); ++index) {
+  if (!exposure->writable) {
+    return {Code::invalid_argument, token_is_read_only};
+  }
+  landing.pieces.assign(put.tensors.size(), exposure->memory);
+  for (std::size_t index = 0; index < put.tensors.size(); ++index) {
+    Piece& piece = landing.pieces[index];
     const auto offset = reader.get<std::uint64_t>();
-    pieces[index].length = put.tensors[index].length;
-    if (!token.covers(offset, pieces[index].length)) {
-      refusal = error(Code::invalid_argument, "{} bytes at offset {} lie outside the {} exposed",
-                      pieces[index].length, offset, token.size);
-      return nullptr;
+    piece.length = put.tensors[index].length;
+    if (!token.covers(offset, piece.length)) {
+      return error(Code::invalid_argument, "{} bytes at offset {} lie outside the {} exposed",
+                   piece.length, offset, token.size);
     }
-    pieces[index].data += offset;
+    piece.data += offset;
+    landing.bytes += piece.length;
   }
-  Landing& landing = landings_.emplace_back();
-  landing.kind = OpKind::read;
-  landing.keeper = this;
-  landing.rma.token = token;
-  landing.pieces = std::move(pieces);
+  landing.exposure = token.serial;
   landing.on_device = exposure->memory.device != Device{};
   landing.wait = landing.on_device ? DeviceWait::due : DeviceWait::none;
-  return &landing;
+  return {};
 }
 
-bool Exposures::advance() {
-  bool worked = landed_ != 0;
-  for (; landed_ != 0; --landed_) {
-    host_.put_landed(landings_.front());
-    landings_.pop_front();
+void Exposures::poll() {
+  if (connection_.fault) {
+    return;  // Only `end` can tell when the channels have let go.
   }
-  if (fault_) {
-    return false;  // Only `end` can tell when the channels have let go.
-  }
-  if (const PathMask channels = paths_.take_reshare()) {
+  if (const PathMask channels = connection_.paths.take_changed_offers()) {
     for (auto& [serial, exposure] : exposures_) {
       reshare(exposure, exposure.revoked ? 0 : channels);
     }
-    worked = true;
   }
   // An abandoned landing may still name the region.
   std::erase_if(released_, [&](std::uint64_t serial) {
-    const bool unused = std::none_of(landings_.begin(), landings_.end(), [&](const Landing& each) {
-      return each.rma.token.serial == serial;
-    });
+    const bool unused = !reads_.lands_in(serial, false);
     if (unused) {
       erase(serial);
     }
     return unused;
   });
-  for (; !revokes_.empty(); worked = true) {
-    const auto found = exposures_.find(revokes_.first()->rma.token.serial);
+  while (Call* revoke = revokes_.first()) {
+    const auto found = exposures_.find(revoke->token.serial);
     if (found != exposures_.end() && !is_quiet(found->second)) {
-      break;
+      return connection_.want_tick();
     }
-    host_.complete(*revokes_.pop());
+    connection_.end_call(*revoke, {});
   }
-  return worked;
-}
-
-void Exposures::expire(ExpiryScan& scan) {
-  revokes_.extract([&](Request& revoke) {
-    const Code code = scan.judge(revoke);
-    if (code != Code::ok) {
-      revoke.status =
-          expiry_of(fault_, revoke.kind, code,
-                    ", so bytes may still land; it goes on, and another call waits for it again");
-      host_.complete(revoke);
-    }
-    return code != Code::ok;
-  });
 }
 
 void Exposures::erase(std::uint64_t serial) noexcept {
-  host_.exposure_ended(exposures_.extract(serial).mapped().memory.region);
+  if (RegionEntry* region = exposures_.extract(serial).mapped().memory.region) {
+    connection_.resources.regions.unpin(*region);
+  }
+  connection_.host.exposure_ended();
 }
 
 void Exposures::end() noexcept {
@@ -244,8 +210,8 @@ void Exposures::end() noexcept {
     erase(exposures_.begin()->first);
   }
   released_.clear();
-  while (Request* revoke = revokes_.pop()) {
-    host_.complete(*revoke);
+  while (Call* revoke = revokes_.first()) {
+    connection_.end_call(*revoke, {});
   }
 }
 

@@ -1,346 +1,320 @@
-// The receiver's side that faces the caller.
-
 #include "core/session/receiver.h"
 
-#include "core/session/access.h"
-#include "core/wire/descriptor_codec.h"
+#include "core/wire/layout.h"
 
 namespace tensorwire::detail {
 
-void Receiver::read_descriptor(Request& request) noexcept {
-  if (DescriptorData* message = unasked_.pop()) {
-    give(*message, request);
-  } else if (ended_.ok()) {
-    askers_.push(request);
-  } else {
-    request.status = ended_;
-    host_.complete(request);
-  }
-}
+using Fate = DescriptorData::Fate;
 
-void Receiver::give(DescriptorData& message, Request& request) noexcept {
-  // Nobody else knows of it yet, so this needs no atomic addition.
-  message.references.store(2, std::memory_order_relaxed);
-  request.descriptor = Access::descriptor(&message);
-  given_.push(message);
-  host_.complete(request);
-}
-
-/// The oldest unanswered message. If there is none to be had, it ends the request.
-DescriptorData* Receiver::find_answerable(Request& request) {
-  DescriptorData* message = shown_ != 0 ? given_.first() : nullptr;
-  if (message != nullptr && !message->lost) [[likely]] {
-    return message;
-  }
-  if (message != nullptr) {
-    --shown_;
-    retire(*given_.pop());
-  }
-  const bool mistaken = ended_.ok() || (message == nullptr && !unasked_.empty());
-  request.status = mistaken ? error(Code::invalid_argument,
-                                    "{} has no descriptor to answer: each one from read_descriptor "
-                                    "takes exactly one read or discard",
-                                    name_of(request.kind))
-                            : ended_;
-  host_.complete(request);
-  return nullptr;
-}
-
-Status Receiver::check_buffers(const DescriptorData& message, const Request& read) const {
-  if (read.pieces.size() != message.tensors.size()) [[unlikely]] {
-    return error(Code::invalid_argument, "read was given {} buffers for a message of {} tensors",
-                 read.pieces.size(), message.tensors.size());
-  }
-  for (std::size_t index = 0; index < read.pieces.size(); ++index) {
-    if (read.pieces[index].length != message.tensors[index].length) [[unlikely]] {
-      return error(Code::invalid_argument, "buffer {} has {} bytes, but its tensor has {}", index,
-                   read.pieces[index].length, message.tensors[index].length);
+Receiver::~Receiver() {
+  for (Messages* messages : {&given_, &unasked_}) {
+    while (DescriptorData* message = messages->first()) {
+      retire(*message);
     }
+  }
+  if (heading_ != nullptr) {
+    connection_.resources.incoming.give_back(*heading_);
+  }
+}
+
+void Receiver::begin_message() {
+  const FrameHeader& header = connection_.input.header();
+  const bool has_own_credit =
+      (header.flags & message_flag::put) != 0 && connection_.has(feature::put_credit);
+  if (!is_admissible(header)) [[unlikely]] {
+    connection_.fault.breach("message {} claims {} tensors, {} bytes of descriptor and {} in all",
+                             next_id_, tensor_count_of(header), head_bytes_of(header),
+                             header.length);
+  } else if ((has_own_credit ? credit_.held_by_puts : credit_.held) >= credit_.window)
+      [[unlikely]] {
+    connection_.fault.breach("it sent message {} without credit", next_id_);
+  } else {
+    heading_ = &connection_.resources.incoming.take();
+  }
+}
+
+bool Receiver::continue_message(Patience patience) {
+  Input& input = connection_.input;
+  if (heading_ != nullptr) {
+    if (patience == Patience::leave_it && askers_.empty() && !selected_ && ended_.ok() &&
+        (input.header().flags & message_flag::put) == 0) {
+      return false;
+    }
+    if (!read_head(*heading_)) {
+      return true;
+    }
+    admit(*heading_);
+  }
+  if (arriving_ != nullptr) {
+    if (patience != Patience::take_all) {
+      return false;
+    }
+    if (input.gather(arriving_->spill, arriving_->inline_bytes)) {
+      arriving_ = nullptr;
+    }
+  } else if (reads_.is_filling()) {
+    reads_.fill();
+  } else if (input.left() != 0 && !connection_.fault) {
+    input.drop_body();
+  }
+  return true;
+}
+
+/// Gives whether the head is whole and good.
+bool Receiver::read_head(DescriptorData& message) {
+  Input& input = connection_.input;
+  const FrameHeader& header = input.header();
+  if (input.left() == header.length) {
+    if (decode_repeat(header, input.at_hand(), message)) [[likely]] {
+      input.skip(head_bytes_of(header));
+      return true;
+    }
+    IncomingPool::prepare(message, header);
+  }
+  if (!input.gather(message.head, head_bytes_of(header))) {
+    return false;
+  }
+  if (const std::string fault = decode_message(header, message); !fault.empty()) {
+    connection_.fault.breach("message {}: {}", next_id_, fault);
+    return false;
+  }
+  return check_routes(message);
+}
+
+bool Receiver::check_routes(const DescriptorData& message) {
+  for (std::size_t index = 0; index < message.routes.size(); ++index) {
+    if (!message.is_inline(index) &&
+        !connection_.paths.check(message.routes[index], message.tensors[index].length)) {
+      connection_.fault.breach("message {}: tensor {} has a bad route, by path {}", next_id_, index,
+                               index_of(message.routes[index].channel));
+      return false;
+    }
+  }
+  return true;
+}
+
+void Receiver::admit(DescriptorData& message) {
+  message.id = next_id_++;
+  if (connection_.tracing) [[unlikely]] {
+    std::uint64_t bytes = 0;
+    for (const TensorInfo& tensor : message.tensors) {
+      bytes += tensor.length;
+    }
+    connection_.host.log(
+        LogLevel::debug,
+        fmt::format("pipe to {}: message {} arrived ({} tensors, {} bytes)",
+                    connection_.fault.peer(), message.id, message.tensors.size(), bytes));
+  }
+  if ((connection_.input.header().flags & message_flag::put) != 0) [[unlikely]] {
+    return land_put(message);
+  }
+  credit_.held += message.cost;
+  if (!ended_.ok() || message.acknowledged) [[unlikely]] {
+    if (const std::string fault = find_target_fault(message); !ended_.ok() || !fault.empty()) {
+      refuse(message, fault.empty() ? Code::discarded : Code::invalid_device, fault);
+      return retire(*std::exchange(heading_, nullptr));
+    }
+    if (!message.routes.empty()) {
+      routed_.emplace_hint(routed_.end(), message.id, &message);
+    }
+  }
+  heading_ = nullptr;
+  arriving_ = message.inline_bytes != 0 ? &message : nullptr;
+  unasked_.push(message);
+  if (!askers_.empty()) {
+    serve_askers();
+  }
+}
+
+std::string Receiver::find_target_fault(const DescriptorData& message) const {
+  Device good{};
+  for (std::size_t index = 0; message.has_device_target && index < message.tensors.size();
+       ++index) {
+    const Device target = message.tensors[index].target.value_or(Device{});
+    if (target == Device{} || target == good) {
+      continue;
+    }
+    const std::string fault = is_well_formed(target) ? connection_.host.find_device_fault(target)
+                                                     : "that is not a device";
+    if (!fault.empty()) {
+      return fmt::format("tensor {} targets {}, but {}", index, to_string(target), fault);
+    }
+    good = target;
   }
   return {};
 }
 
-void Receiver::read(Request& request) {
-  DescriptorData* message = find_answerable(request);
-  if (message == nullptr) {
+void Receiver::land_put(DescriptorData& put) {
+  if (!connection_.is_read_by_peer()) {
     return;
   }
-  if (Status status = check_buffers(*message, request); !status) [[unlikely]] {
-    request.status = std::move(status);
-    host_.complete(request);
-    return;
+  Read& landing = connection_.resources.reads.take();
+  landing.kind = OpKind::put;
+  Status refusal(Code::discarded, {});
+  if (ended_.ok()) {
+    refusal = unless_out_of_memory([&] { return exposures_.accept_put(put, landing); });
   }
-  prepare_read(*message, request);
-  --shown_;
-  begin_read(*given_.pop(), request);
-  drop_hold(request);
+  const bool arriving = put.inline_bytes != 0;
+  if (refusal && !reads_.begin(landing, put, arriving)) {
+    refusal = out_of_memory();
+  }
+  landing.cost = std::exchange(put.cost, 0);
+  credit_.hold_put(landing.cost, connection_.has(feature::put_credit));
+  if (refusal) {
+    retire(*std::exchange(heading_, nullptr));
+    return arriving ? reads_.fill() : reads_.advance(landing);
+  }
+  credit_.free_put(landing.cost, connection_.has(feature::put_credit));
+  connection_.spend(landing);
+  if (refusal.code() == Code::resource_exhausted) {
+    connection_.fault.raise(refusal);
+  }
+  refuse(put, refusal.code(), refusal.message());
+  retire(*std::exchange(heading_, nullptr));
 }
 
-/// Does all that can throw.
-void Receiver::prepare_read(const DescriptorData& message, Request& read) {
-  if (!message.routes.empty()) {
-    read.transfers.reserve(message.routes.size());
+void Receiver::on_withdraw(std::uint64_t id) {
+  if (id >= next_id_ || !connection_.has(feature::withdrawal)) {
+    return connection_.fault.breach("it withdrew message {}, which it cannot", id);
   }
-  if (read.wait != DeviceWait::none) {
-    read.head.room(message.inline_bytes);
-    read.device_copies.reserve(read.pieces.size());
-    gated_.push_back(&read);
+  connection_.paths.note_notice();
+  const auto entry = routed_.extract(id);
+  if (!entry) {
+    return reads_.on_withdraw(id);
+  }
+  DescriptorData& message = *entry.mapped();
+  refuse(message, Code::discarded);
+  message.fate = Fate::withdrawn;
+  // Messages are given in order.
+  if (!unasked_.empty() && id >= unasked_.first()->id) {
+    retire(message);
   }
 }
 
-/// Leaves the read with one hold for the caller to drop.
-void Receiver::begin_read(DescriptorData& message, Request& read) noexcept {
-  read.id = message.id;
-  read.acknowledged = message.acknowledged;
-  read.inline_bytes = message.inline_bytes;
-  read.holds = 1;
-  (read.keeper != nullptr ? landings_ : reads_).push(read);
-  for (std::size_t index = 0; index < message.routes.size(); ++index) {
-    if (const Route& route = message.routes[index]; route.channel != PathId::inlined) {
-      read.transfers.push_back({read.pieces[index], &read, static_cast<std::uint32_t>(index),
-                                route.channel, 0, route.offer, 0, this});
+std::uint64_t Receiver::whole_messages() const noexcept {
+  const Input& input = connection_.input;
+  const bool is_partial = input.header().type == FrameType::message && heading_ == nullptr &&
+                          input.left() > input.at_hand().size();
+  return next_id_ - (is_partial && next_id_ != 0 ? 1 : 0);
+}
+
+void Receiver::ask(Call& call) {
+  if (!ended_.ok() && unasked_.empty()) {
+    return connection_.end_call(call, ended_);
+  }
+  askers_.push(call);
+  if (!unasked_.empty()) {
+    serve_askers();
+  }
+}
+
+void Receiver::serve_askers() {
+  while (!askers_.empty() && !unasked_.empty()) {
+    Call& call = *askers_.pop();
+    if (call.kind == OpKind::read_descriptor) {
+      call.descriptor = give(*unasked_.first());
+      connection_.end_call(call, {});
+    } else {
+      begin_read(*unasked_.first(), call);
     }
   }
-  if (!read.transfers.empty()) {
-    // The offers lie in the message's head.
-    message.references.fetch_add(1, std::memory_order_relaxed);
-    read.descriptor = Access::descriptor(&message);
+}
+
+void Receiver::answer(Call& call) {
+  DescriptorData* message = first_shown();
+  if (message == nullptr) {
+    const bool mistaken = ended_.ok() || !unasked_.empty();
+    return connection_.end_call(
+        call, mistaken ? error(Code::invalid_argument,
+                               "{} has no descriptor to answer: each one from read_descriptor "
+                               "takes exactly one read or discard",
+                               name_of(call.kind))
+                       : ended_);
   }
-  if (read.wait != DeviceWait::none) {
-    divert_inline(message, read);
-    ++read.holds;
+  if (call.kind == OpKind::read && message->fate == Fate::readable) [[likely]] {
+    return begin_read(*message, call);
+  }
+  const Status outcome = message->fate == Fate::lost    ? ended_
+                         : call.kind == OpKind::discard ? Status()
+                                                        : withdrawn_status(connection_.fault);
+  try {
+    refuse(*message, Code::discarded);
+  } catch (const std::bad_alloc&) {
+    return connection_.end_call(call, out_of_memory());
+  }
+  --shown_;
+  retire(*message);
+  connection_.end_call(call, outcome);
+}
+
+/// If the call is refused, the message stays where it is.
+void Receiver::begin_read(DescriptorData& message, Call& call) {
+  auto& read = static_cast<Read&>(*call.operation);
+  const bool arriving = &message == arriving_;
+  Status refusal;
+  if (const std::size_t index = find_misfit(message, read.pieces); index == read.pieces.size()) {
+    refusal = error(Code::invalid_argument, "{} was given {} buffers for a message of {} tensors",
+                    name_of(call.kind), index, message.tensors.size());
+  } else if (index != fits) {
+    refusal = error(Code::invalid_argument, "buffer {} has {} bytes, but its tensor has {}", index,
+                    read.pieces[index].length, message.tensors[index].length);
+  } else if (!reads_.begin(read, message, arriving)) {
+    refusal = out_of_memory();
+  }
+  if (!refusal) [[unlikely]] {
+    return connection_.end_call(call, std::move(refusal));
+  }
+  if (call.kind == OpKind::read) {
+    --shown_;
   } else {
-    start_fetches(read);
-  }
-  Cursor cursor;
-  scatter(read, cursor, message.spill.size(),
-          [from = message.spill.data()](std::byte* to, std::size_t size) mutable {
-            copy_bytes(to, std::exchange(from, from + size), size);
-            return size;
-          });
-  if (arriving_ == &message) {
-    filling_ = &read;
-    cursor_ = cursor;
-    ++read.holds;
+    call.descriptor = Access::share(message);
   }
   retire(message);
-}
-
-void Receiver::start_fetches(Request& read) noexcept {
-  for (std::vector<Transfer>* transfers : {&read.transfers, &read.device_copies}) {
-    read.holds += transfers->size();
-    for (Transfer& transfer : *transfers) {
-      paths_.fetch(transfer);
-    }
-  }
-}
-
-void Receiver::discard(Request& request) {
-  if (DescriptorData* message = find_answerable(request)) {
-    refuse(*message, Code::discarded, {});
-    --shown_;
-    retire(*given_.pop());
-    host_.complete(request);
-  }
+  arriving ? reads_.fill() : reads_.advance(read);
 }
 
 void Receiver::refuse(DescriptorData& message, Code code, std::string_view why) {
-  if (message.acknowledged && !stream_ended_) {
-    output_.control({.type = FrameType::done,
-                     .flags = static_cast<std::uint16_t>(code),
-                     .argument = message.id},
-                    reason_bytes(why));
+  if (message.acknowledged && message.fate == Fate::readable && !connection_.fault) {
+    connection_.output.control({.type = FrameType::done,
+                                .flags = static_cast<std::uint16_t>(code),
+                                .argument = message.id},
+                               reason_bytes(why));
   }
-}
-
-void Receiver::fetched(Transfer& transfer, const Status& status) {
-  Request& read = *transfer.request;
-  const bool passed_on = status.code() == Code::discarded;
-  if ((status.code() == Code::unreachable || passed_on) && !fault_ && !read.abandoned) {
-    const PathId failed = std::exchange(transfer.channel, PathId::none);
-    transfer.tried |= mask_of(failed);
-    // The peer warns once too, so it needs the reason once.
-    const bool is_news = passed_on ? paths_.note_passed_on(failed, status.message())
-                                   : paths_.note_fallback(failed, status.message());
-    output_.control({.type = FrameType::reroute,
-                     .flags = passed_on ? passed_on_flag : std::uint16_t{0},
-                     .argument = read.id},
-                    bytes_of(transfer.index), is_news ? reason_bytes(status.message()) : Bytes());
-    return;
-  }
-  if (!status && read.status.ok()) {
-    read.status = fault_ ? fault_.status() : status;
-    read_lost_ = read_lost_ || (fault_ && read.keeper == nullptr);
-  }
-  drop_hold(read);
-}
-
-void Receiver::on_route(const FrameHeader& header, Bytes body) {
-  const auto find_in = [&](const Queue<Request>& queue) {
-    Request* found = queue.first();
-    while (found != nullptr && found->id != header.argument) {
-      found = Queue<Request>::after(*found);
-    }
-    return found;
-  };
-  Request* read = find_in(reads_);
-  read = read != nullptr ? read : find_in(landings_);
-  ByteReader reader(body);
-  const auto index = reader.get<std::uint32_t>();
-  Transfer* transfer = read != nullptr && reader.ok() ? read->find_transfer(index) : nullptr;
-  if (transfer == nullptr || transfer->channel != PathId::none || transfer->owner == nullptr) {
-    fault_.breach("it sent a route that nobody asked for");
-    return;
-  }
-  if (reader.left() == 0) {
-    const Status status = fault_.describe(
-        Code::unreachable,
-        fmt::format("tensor {} has no permitted channel left{}", index, paths_.explain_channels()));
-    read->status = read->status.ok() ? status : read->status;
-    transfer->owner = nullptr;
-    drop_hold(*read);
-    return;
-  }
-  const Route route = read_route(reader);
-  if (!reader.finished() || !paths_.check(route, transfer->length) ||
-      (transfer->tried & mask_of(route.channel)) != 0) {
-    fault_.breach("message {}: tensor {} has a bad route", read->id, index);
-    return;
-  }
-  ByteBuffer& offer = read->late_offers.emplace_back();
-  offer.append(route.offer);
-  transfer->channel = route.channel;
-  transfer->offer = offer.view();
-  paths_.fetch(*transfer);
-}
-
-void Receiver::drop_hold(Request& read) noexcept {
-  if (--read.holds != 0) {
-    return;
-  }
-  if (read.acknowledged && !fault_) {
-    try {
-      output_.control({.type = FrameType::done,
-                       .flags = static_cast<std::uint16_t>(read.status.code()),
-                       .argument = read.id},
-                      reason_bytes(read.status.message()));
-    } catch (const std::bad_alloc&) {
-      fault_.raise(out_of_memory());
-    }
-  }
-  finish_in_order();
-}
-
-void Receiver::finish_in_order() noexcept {
-  while (!reads_.empty() && reads_.first()->holds == 0) {
-    host_.complete(*reads_.pop());
-  }
-  while (!landings_.empty() && landings_.first()->holds == 0) {
-    answered_cost_ += landings_.first()->credit;
-    host_.hand_back(*landings_.pop());
-  }
-}
-
-void Receiver::expire(ExpiryScan& scan) {
-  askers_.extract([&](Request& asker) {
-    const Code code = scan.judge(asker);
-    if (code != Code::ok) {
-      asker.status = expiry_of(fault_, asker.kind, code);
-      host_.complete(asker);
-    }
-    return code != Code::ok;
-  });
-  for (Request* read = reads_.first(); read != nullptr; read = Queue<Request>::after(*read)) {
-    if (const Code code = scan.judge(*read); code != Code::ok) {
-      if (stream_ended_) {
-        if (std::erase(gated_, read) != 0) {
-          read->status = expiry_of(fault_, read->kind, code);
-          --read->holds;
-        }
-        continue;
-      }
-      interrupt(*read, code, fault_);
-    }
-  }
-  finish_in_order();
 }
 
 void Receiver::close(const Status& status) {
   ended_ = status;
-  while (Request* asker = askers_.pop()) {
-    asker->status = status;
-    host_.complete(*asker);
+  while (Call* asker = askers_.first()) {
+    connection_.end_call(*asker, status);
   }
-  for (Queue<DescriptorData>* queue : {&given_, &unasked_}) {
-    while (!queue->empty()) {
-      refuse(*queue->first(), Code::discarded, {});
-      retire(*queue->pop());
-    }
-  }
-}
-
-/// Drops the holds that only the peer could have ended.
-void Receiver::cut_short(Request& read, const Status& status, bool keep_whole) noexcept {
-  // A message that came whole can still be copied to a GPU.
-  if (read.holds != 0 && read.status.ok() &&
-      (!keep_whole || read.acknowledged || &read == filling_)) {
-    read.status = status;
-  }
-  read.holds -= read.status.ok() ? 0 : std::erase(gated_, &read);
-  read.holds -= &read == filling_ ? 1 : 0;
-  for (Transfer& transfer : read.transfers) {
-    if (transfer.channel == PathId::none && std::exchange(transfer.owner, nullptr) != nullptr) {
-      --read.holds;
+  for (Messages* messages : {&given_, &unasked_}) {
+    while (DescriptorData* message = messages->first()) {
+      refuse(*message, Code::discarded);
+      retire(*message);
     }
   }
 }
 
 void Receiver::end() noexcept {
-  const Status& status = fault_.status();
-  const bool keep_whole = fault_.came_from_peer();
-  stream_ended_ = true;
-  ended_ = ended_.ok() ? fault_.lasting_status() : ended_;
+  const Fault& fault = connection_.fault;
+  ended_ = ended_.ok() ? fault.lasting_status() : ended_;
   // Once one message is lost, so are all after it.
-  bool lost = !keep_whole || read_lost_;
-  for (Request* read = reads_.first(); read != nullptr; read = Queue<Request>::after(*read)) {
-    cut_short(*read, status, keep_whole);
-    lost = lost || !read->status.ok();
+  bool lost = reads_.end() || !fault.came_from_peer();
+  while (Call* asker = askers_.first()) {
+    connection_.end_call(*asker, fault.status());
   }
-  for (Request* put = landings_.first(); put != nullptr; put = Queue<Request>::after(*put)) {
-    cut_short(*put, status, false);
-  }
-  filling_ = nullptr;
-  finish_in_order();
-  while (Request* asker = askers_.pop()) {
-    asker->status = status;
-    host_.complete(*asker);
-  }
-  const auto is_lost = [&](DescriptorData& message) {
-    lost = lost || message.acknowledged || &message == arriving_;
-    return message.lost = lost;
-  };
-  for (DescriptorData* message = given_.first(); message != nullptr; message = message->next) {
-    is_lost(*message);
-  }
-  unasked_.extract([&](DescriptorData& message) {
-    const bool dropped = is_lost(message);
-    if (dropped) {
-      retire(message);
+  for (Messages* messages : {&given_, &unasked_}) {
+    for (DescriptorData& message : *messages) {
+      if (message.fate == Fate::readable) {
+        lost = lost || message.acknowledged || &message == arriving_;
+        message.fate = lost ? Fate::lost : Fate::readable;
+      }
+      if (lost && messages == &unasked_) {
+        retire(message);
+      }
     }
-    return dropped;
-  });
+  }
   arriving_ = nullptr;
-}
-
-void Receiver::drop_all() noexcept {
-  for (Queue<DescriptorData>* queue : {&given_, &unasked_}) {
-    while (DescriptorData* message = queue->pop()) {
-      retire(*message);
-    }
-  }
-  if (heading_ != nullptr) {
-    pool_.give_back(*std::exchange(heading_, nullptr));
-  }
 }
 
 }  // namespace tensorwire::detail

@@ -1,183 +1,163 @@
 #pragma once
 
-#include "core/base/queue.h"
-#include "core/path/path_set.h"
+#include "core/session/access.h"
 #include "core/session/exposures.h"
-#include "core/wire/incoming.h"
+#include "core/session/reads.h"
+#include "core/wire/descriptor_codec.h"
 
 namespace tensorwire::detail {
 
-/// The messages that come in on one pipe, and the calls that read them. A message is *unasked*
-/// until a `read_descriptor` takes it, then *given* until a `read` or `discard` answers it.
+/// The messages that come in on one pipe. It checks each before a caller can see it. A message is
+/// *unasked* until a `read_descriptor` takes it, then *given* until a `read` or `discard` answers
+/// it. A `read_into` does both.
 ///
-/// Inline bytes stay in the transport while there is hope of a `read`, which then copies them only
-/// once. When the session runs out of patience, they are spilled into the message.
-class Receiver final : private FetchOwner {
+/// Inline bytes stay in the transport while there is hope of a read, which then copies them only
+/// once. When the session runs out of patience, they are *spilled* into the message.
+class Receiver {
  public:
-  Receiver(SessionHost& host, PathSet& paths, Link& link, Output& output, Fault& fault,
-           Exposures& exposures, IncomingPool& pool, std::uint64_t window) noexcept
-      : host_(host),
-        paths_(paths),
-        link_(link),
-        output_(output),
-        fault_(fault),
+  Receiver(Connection& connection, Reads& reads, Exposures& exposures)
+      : connection_(connection),
+        reads_(reads),
         exposures_(exposures),
-        pool_(pool),
-        window_(window) {}
-  ~Receiver() { drop_all(); }
+        credit_(connection.peer_credit),
+        routed_(&connection.resources.nodes) {}
+  ~Receiver();
   Receiver(const Receiver&) = delete;
   Receiver& operator=(const Receiver&) = delete;
 
-  // The stream's side, in receiver_input.cpp.
+  // The stream's side.
 
-  enum class Progress : std::uint8_t { finished, starved, held };
+  /// How far to read in a message for which no call waits.
+  enum class Patience : std::uint8_t { leave_it, take_descriptor, take_all };
 
-  void begin_message(const FrameHeader& header);
-  /// Reads on in the frame. With `patient`, it stops where a caller could spare it a copy.
-  Progress continue_message(const FrameHeader& header, bool patient, bool& worked);
+  /// The input has the header of a message.
+  void begin_message();
+  /// Reads on in that frame. Gives false if it has left bytes unread out of patience.
+  bool continue_message(Patience patience);
   /// Whether a call waits for bytes of the stream.
-  [[nodiscard]] bool hungry() const noexcept { return !askers_.empty() || filling_ != nullptr; }
+  [[nodiscard]] bool hungry() const noexcept { return !askers_.empty() || reads_.is_filling(); }
+  void on_withdraw(std::uint64_t id);
 
   [[nodiscard]] std::uint64_t messages() const noexcept { return next_id_; }
   /// Those of them whose inline bytes have all reached this process.
-  [[nodiscard]] std::uint64_t whole_messages() const noexcept {
-    return next_id_ - (inline_left_ > link_.input().peek_buffered().size() ? 1 : 0);
+  [[nodiscard]] std::uint64_t whole_messages() const noexcept;
+
+  // The callers' side. A call that ends at once needs no `Call`.
+
+  [[nodiscard]] bool has_askers() const noexcept { return !askers_.empty(); }
+  [[nodiscard]] DescriptorData* first_unasked() const noexcept { return unasked_.first(); }
+  /// The message that a `read` would answer, or null.
+  [[nodiscard]] DescriptorData* first_shown() const noexcept {
+    return shown_ != 0 ? given_.first() : nullptr;
   }
-  [[nodiscard]] bool credit_due() const noexcept { return answered_cost_ >= window_ / 4; }
-  void return_credit();
-
-  // In shortcuts.h.
-
-  [[nodiscard]] bool is_clear() const noexcept { return askers_.empty() && unasked_.empty(); }
-  DescriptorData* try_admit(const FrameHeader& header, Bytes head);
-  bool try_read(std::span<const Buffer> buffers, std::size_t& tensor_bytes) noexcept;
-
-  // The callers' side, in receiver.cpp.
-
-  void read_descriptor(Request& request) noexcept;
-  /// The caller has a descriptor in hand, and may answer it.
+  /// For the first unasked message. `note_shown` follows once the caller has the descriptor.
+  Descriptor give(DescriptorData& message) noexcept {
+    Messages::remove(message);
+    given_.push(message);
+    return Access::share_first(message);
+  }
   void note_shown() noexcept { ++shown_; }
+  /// Answers one of those two, if it fits these host buffers and all its bytes are at hand.
+  bool read_at_once(DescriptorData& message, std::span<const Buffer> buffers,
+                    OpKind kind) noexcept {
+    const Bytes bytes = &message == arriving_ ? connection_.input.at_hand() : message.spill.view();
+    if (message.acknowledged || message.fate != DescriptorData::Fate::readable ||
+        reads_.has_calls() || bytes.size() < message.inline_bytes ||
+        (&message == arriving_ && !message.spill.empty()) ||
+        find_misfit(message, buffers) != fits ||
+        !std::all_of(buffers.begin(), buffers.end(), is_plain_host_memory<Buffer>)) {
+      return false;
+    }
+    const std::byte* from = bytes.data();
+    for (const Buffer& buffer : buffers) {
+      copy_bytes(buffer.data, from, buffer.length);
+      from += buffer.length;
+    }
+    if (&message == arriving_) {
+      connection_.input.skip(message.inline_bytes);
+    }
+    connection_.counters.received.add_message(message.inline_bytes);
+    if (connection_.tracing) [[unlikely]] {
+      connection_.log_trace(kind, message.id, message.inline_bytes, "ended");
+    }
+    shown_ -= kind == OpKind::read ? 1 : 0;
+    retire(message);
+    return true;
+  }
+
+  /// For `read_descriptor` and `read_into`.
+  void ask(Call& call);
+  /// For `read` and `discard`.
+  void answer(Call& call);
   /// While a selector has the pipe, a descriptor is taken in as soon as it comes, asked for or not.
   void set_selected(bool selected) noexcept { selected_ = selected; }
-  void read(Request& request);
-  void discard(Request& request);
-  void on_route(const FrameHeader& header, Bytes body);
-
-  /// Reads into a GPU wait here for the caller's streams.
-  [[nodiscard]] bool has_gated() const noexcept { return !gated_.empty(); }
-  bool start_gated();
-  void fail_gated(const Status& status) noexcept;
-
   /// Whether a caller may still read something.
   [[nodiscard]] bool has_messages() const noexcept { return !unasked_.empty() || !given_.empty(); }
-  [[nodiscard]] bool idle() const noexcept { return reads_.empty() && landings_.empty(); }
-  void expire(ExpiryScan& scan);
+
   /// Discards what is unread and what comes later. Reads under way go on.
   void close(const Status& status);
   /// Nothing more will come. If the fault came from the peer, messages that arrived whole stay
   /// readable. The channels must have been stopped.
   void end() noexcept;
-  void drop_all() noexcept;
 
  private:
-  void fetched(Transfer& transfer, const Status& status) override;
+  using Messages = List<DescriptorData>;
 
-  bool read_head(const FrameHeader& header, bool& worked);
-  void admit(const FrameHeader& header);
-  void land_put(DescriptorData& put);
-  bool check_routes(const DescriptorData& message);
-  [[nodiscard]] std::string find_target_fault(const DescriptorData& message) const;
-  bool fill(bool& worked);
-  bool spill_or_skip(bool& worked);
-
-  void give(DescriptorData& message, Request& request) noexcept;
-  DescriptorData* find_answerable(Request& request);
-  [[nodiscard]] Status check_buffers(const DescriptorData& message, const Request& read) const;
-  void prepare_read(const DescriptorData& message, Request& read);
-  void begin_read(DescriptorData& message, Request& read) noexcept;
-  void divert_inline(const DescriptorData& message, Request& read) noexcept;
-  void start_fetches(Request& read) noexcept;
-  void drop_hold(Request& read) noexcept;
-  void finish_in_order() noexcept;
-  void cut_short(Request& read, const Status& status, bool keep_whole) noexcept;
-  void refuse(DescriptorData& message, Code code, std::string_view why);
-  void retire(DescriptorData& message) noexcept {
-    if (arriving_ == &message) {
-      arriving_ = nullptr;
+  static constexpr std::size_t fits = ~std::size_t{0};
+  /// The first buffer or piece that does not have its tensor's length, or their count if that is
+  /// wrong.
+  template <typename Views>
+  static std::size_t find_misfit(const DescriptorData& message, const Views& views) noexcept {
+    if (views.size() != message.tensors.size()) {
+      return views.size();
     }
-    answered_cost_ += message.cost;
-    pool_.give_back(message);
+    for (std::size_t index = 0; index < views.size(); ++index) {
+      if (views[index].length != message.tensors[index].length) {
+        return index;
+      }
+    }
+    return fits;
   }
 
-  SessionHost& host_;
-  PathSet& paths_;
-  Link& link_;
-  Output& output_;
-  Fault& fault_;
-  Exposures& exposures_;
-  IncomingPool& pool_;
+  bool read_head(DescriptorData& message);
+  void admit(DescriptorData& message);
+  bool check_routes(const DescriptorData& message);
+  [[nodiscard]] std::string find_target_fault(const DescriptorData& message) const;
+  void land_put(DescriptorData& put);
+  void serve_askers();
+  void begin_read(DescriptorData& message, Call& call);
+  void refuse(DescriptorData& message, Code code, std::string_view why = {});
+  void retire(DescriptorData& message) noexcept {
+    Messages::remove(message);
+    arriving_ = &message == arriving_ ? nullptr : arriving_;
+    if (!message.routes.empty()) {
+      routed_.erase(message.id);
+    }
+    credit_.answered += message.cost;
+    connection_.resources.incoming.give_back(message);
+  }
 
-  Queue<Request> askers_;
-  Queue<DescriptorData> unasked_;
-  Queue<DescriptorData> given_;
+  Connection& connection_;
+  Reads& reads_;
+  Exposures& exposures_;
+  PeerCredit& credit_;
+
+  List<Call> askers_;
+  Messages unasked_;
+  Messages given_;
   /// How many of `given_` the caller has seen.
   std::size_t shown_ = 0;
-  Queue<Request> reads_;
-  /// Apart from the reads, so that a put which is stuck or fails costs no message.
-  Queue<Request> landings_;
-  std::vector<Request*> gated_;
   /// Why no new message can be read, once that is so.
   Status ended_;
-  bool stream_ended_ = false;
-  bool read_lost_ = false;
   bool selected_ = false;
 
   /// The message whose head is arriving.
   DescriptorData* heading_ = nullptr;
-  /// Inline bytes yet to come. They go to `filling_`, else to `arriving_`, else nowhere.
-  std::size_t inline_left_ = 0;
+  /// The unanswered message whose inline bytes are arriving.
   DescriptorData* arriving_ = nullptr;
-  Request* filling_ = nullptr;
-  struct Cursor {
-    std::size_t piece = 0;
-    std::size_t offset = 0;
-    /// The first transfer at or after `piece`.
-    std::size_t transfer = 0;
-  } cursor_;
-  template <typename Source>
-  std::size_t scatter(Request& read, Cursor& cursor, std::size_t size, Source source);
-
   std::uint64_t next_id_ = 0;
-  const std::uint64_t window_;
-  /// Credit that the peer has spent and not got back, and the part of it that is free to return.
-  std::uint64_t held_cost_ = 0;
-  std::uint64_t answered_cost_ = 0;
+  /// By id: the unanswered messages that their sender could withdraw.
+  std::pmr::map<std::uint64_t, DescriptorData*> routed_;
 };
-
-/// Copies up to `size` bytes from `source(to, count)` into the read's inline pieces.
-template <typename Source>
-std::size_t Receiver::scatter(Request& read, Cursor& cursor, std::size_t size, Source source) {
-  std::size_t done = 0;
-  while (done < size) {
-    if (cursor.transfer < read.transfers.size() &&
-        read.transfers[cursor.transfer].index == cursor.piece) {
-      ++cursor.transfer;
-      ++cursor.piece;
-      continue;
-    }
-    const Piece& piece = read.pieces[cursor.piece];
-    const std::size_t wanted = std::min(piece.length - cursor.offset, size - done);
-    const std::size_t count = source(piece.data + cursor.offset, wanted);
-    done += count;
-    cursor.offset += count;
-    if (cursor.offset == piece.length) {
-      ++cursor.piece;
-      cursor.offset = 0;
-    } else if (count < wanted) {
-      break;
-    }
-  }
-  return done;
-}
 
 }  // namespace tensorwire::detail

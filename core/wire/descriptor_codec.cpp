@@ -80,7 +80,11 @@ Route read_route(ByteReader& reader) noexcept {
 
 std::string decode_message(const FrameHeader& header, DescriptorData& message) {
   const std::size_t count = tensor_count_of(header);
-  begin_decoding(header, message);
+  message.routes.clear();
+  message.has_device_target = false;
+  message.acknowledged = (header.flags & message_flag::acknowledged) != 0;
+  message.inline_bytes = header.length - head_bytes_of(header);
+  message.cost = cost_of(header.length, count);
   message.tensors.clear();
   message.extents.clear();
   message.tensors.reserve(count);
@@ -123,6 +127,7 @@ std::string decode_message(const FrameHeader& header, DescriptorData& message) {
       !message.acknowledged) [[unlikely]] {
     return "it targets a device, or is a put, but waits for no answer";
   }
+  message.repeatable = header.flags == no_flags ? header : FrameHeader{};
   return {};
 }
 

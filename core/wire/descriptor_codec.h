@@ -2,8 +2,8 @@
 
 #include <string>
 
+#include "core/wire/encoding.h"
 #include "core/wire/incoming.h"
-#include "core/wire/record.h"
 
 namespace tensorwire::detail {
 
@@ -24,34 +24,20 @@ inline bool is_admissible(const FrameHeader& header) noexcept {
 /// nothing.
 std::string decode_message(const FrameHeader& header, DescriptorData& message);
 
-inline void begin_decoding(const FrameHeader& header, DescriptorData& message) noexcept {
-  message.routes.clear();
-  message.has_device_target = false;
-  message.acknowledged = (header.flags & message_flag::acknowledged) != 0;
-  message.inline_bytes = header.length - head_bytes_of(header);
-}
-
-/// The same, quickly, for an admissible frame with no flags whose records have no fields. Gives
-/// false for any other, good or bad.
-inline bool decode_plain_message(const FrameHeader& header, DescriptorData& message) {
-  const std::size_t count = tensor_count_of(header);
-  ByteReader reader(message.head.view());
-  message.metadata = reader.take(reader.get<std::uint32_t>());
-  if (!reader.ok() || reader.left() != count * min_record_bytes ||
-      message.metadata.size() > limits::max_metadata_bytes) {
+/// Spares most of that where `message` last held one with the same header and records. `head` is
+/// where it lies in the transport, and only its metadata is copied. Gives false, having done
+/// nothing, if anything else differs.
+inline bool decode_repeat(const FrameHeader& header, Bytes head, DescriptorData& message) noexcept {
+  constexpr std::size_t start = sizeof(std::uint32_t);
+  const std::size_t records = start + message.metadata.size();
+  std::byte* own = message.head.data();
+  if (std::memcmp(&header, &message.repeatable, sizeof header) != 0 ||
+      head.size() < message.head.size() || std::memcmp(head.data(), own, start) != 0 ||
+      std::memcmp(head.data() + records, own + records, message.head.size() - records) != 0) {
     return false;
   }
-  begin_decoding(header, message);
-  message.tensors.resize(count);
-  std::uint64_t total = 0;
-  for (TensorInfo& tensor : message.tensors) {
-    tensor = {.length = reader.get<std::uint64_t>()};
-    if (reader.get<std::uint8_t>() != 0 || tensor.length > message.inline_bytes) {
-      return false;
-    }
-    total += tensor.length;
-  }
-  return total == message.inline_bytes;
+  copy_bytes(own + start, head.data() + start, message.metadata.size());
+  return true;
 }
 
 Route read_route(ByteReader& reader) noexcept;

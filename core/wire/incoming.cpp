@@ -37,11 +37,20 @@ void IncomingPool::clear() noexcept {
   free_bytes_ = 0;
 }
 
-void IncomingPool::shed_buffers(DescriptorData& message) noexcept {
-  message.head.reset(0);
-  message.tensors = std::vector<TensorInfo>();
-  message.extents = std::vector<std::int64_t>();
-  message.routes = std::vector<Route>();
+void IncomingPool::prepare(DescriptorData& message, const FrameHeader& header) noexcept {
+  // The user may keep a descriptor for long, so it is given little more memory than it needs.
+  constexpr std::size_t max_spare_factor = 4;
+  constexpr std::size_t spare_head_bytes = 512;
+  constexpr std::size_t spare_tensors = 8;
+  if (message.head.capacity() > max_spare_factor * head_bytes_of(header) + spare_head_bytes ||
+      message.tensors.capacity() > max_spare_factor * tensor_count_of(header) + spare_tensors) {
+    message.head.reset(0);
+    message.tensors = std::vector<TensorInfo>();
+    message.extents = std::vector<std::int64_t>();
+    message.routes = std::vector<Route>();
+  }
+  message.head.truncate(0);
+  message.repeatable = {};
 }
 
 /// The user's descriptor may live on, and has no use for the inline bytes.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/base/bytes.h"
+#include "core/base/list.h"
 #include "core/base/queue.h"
 #include "core/wire/wire.h"
 
@@ -18,7 +19,7 @@ struct Route {
 };
 
 /// A received message. It stands behind the user's `Descriptor`, which may outlive everything else.
-struct DescriptorData {
+struct DescriptorData : ListHook<> {
   std::atomic<std::uint32_t> references = 1;
 
   // These do not change while a `Descriptor` exists. The views point into `head` and `extents`.
@@ -28,6 +29,8 @@ struct DescriptorData {
   std::vector<std::int64_t> extents;
 
   // These belong to the loop.
+  /// The header that it was decoded from, if that had no flags. Otherwise it is blank.
+  FrameHeader repeatable{};
   /// Empty if every tensor is inline.
   std::vector<Route> routes;
   /// Inline bytes that arrived before the `read`.
@@ -37,8 +40,8 @@ struct DescriptorData {
   std::size_t inline_bytes = 0;
   bool acknowledged = false;
   bool has_device_target = false;
-  /// The pipe ended, and its tensors can no longer be had.
-  bool lost = false;
+  /// Whether its tensors can still be had.
+  enum class Fate : std::uint8_t { readable, withdrawn, lost } fate = Fate::readable;
   DescriptorData* next = nullptr;
 
   [[nodiscard]] bool is_inline(std::size_t tensor) const noexcept {
@@ -62,23 +65,20 @@ class IncomingPool {
   /// Frees what it keeps.
   void clear() noexcept;
 
-  /// For the message that has this header.
-  DescriptorData& take(const FrameHeader& header) {
+  /// It still holds what it last did, for `decode_repeat`.
+  DescriptorData& take() {
     const auto is_free = [](const DescriptorData* message) {
       return message != nullptr && message->references.load(std::memory_order_acquire) == 1;
     };
-    DescriptorData*& slot = recent_[is_free(recent_[0]) ? 0 : 1];
-    DescriptorData& message = is_free(slot) ? *std::exchange(slot, nullptr) : take_another();
-    if (message.head.capacity() > max_spare_factor * head_bytes_of(header) + spare_head_bytes ||
-        message.tensors.capacity() > max_spare_factor * tensor_count_of(header) + spare_tensors)
-        [[unlikely]] {
-      shed_buffers(message);
-    }
-    message.head.truncate(0);
+    DescriptorData& message = is_free(recent_[0])   ? *std::exchange(recent_[0], nullptr)
+                              : is_free(recent_[1]) ? *std::exchange(recent_[1], nullptr)
+                                                    : take_another();
     message.spill.truncate(0);
-    message.lost = false;
+    message.fate = DescriptorData::Fate::readable;
     return message;
   }
+  /// Empties a message that is to hold the head of this frame.
+  static void prepare(DescriptorData& message, const FrameHeader& header) noexcept;
   void give_back(DescriptorData& message) noexcept {
     DescriptorData*& slot = recent_[recent_[0] == nullptr ? 0 : 1];
     if (slot == nullptr && message.head.capacity() + message.spill.capacity() <= small_bytes) {
@@ -90,12 +90,7 @@ class IncomingPool {
 
  private:
   static constexpr std::size_t small_bytes = std::size_t{32} << 10;
-  /// The user may keep a descriptor for long, so it is given little more memory than it needs.
-  static constexpr std::size_t max_spare_factor = 4;
-  static constexpr std::size_t spare_head_bytes = 512;
-  static constexpr std::size_t spare_tensors = 8;
 
-  static void shed_buffers(DescriptorData& message) noexcept;
   static void let_go(DescriptorData& message) noexcept;
   DescriptorData& take_another();
   void put_away(DescriptorData& message) noexcept;

@@ -28,7 +28,7 @@ void Link::move_input(PathId id) {
   in_ = fast_;
 }
 
-bool Link::poll() {
+bool Link::poll_transports() {
   if (fast_ == nullptr) {
     const bool wrote = !notices_.empty() && write_notices();
     return socket_->poll() || wrote;

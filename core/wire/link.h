@@ -24,9 +24,6 @@ class Link {
 
   [[nodiscard]] Transport& input() const noexcept { return *in_; }
   std::size_t read(void* to, std::size_t size) { return in_->read(to, size); }
-  std::size_t read(void* to, std::size_t size, bool past_cache) {
-    return past_cache ? in_->read_past_cache(static_cast<std::byte*>(to), size) : read(to, size);
-  }
   /// Call after a short `read`. Raises the fault if the stream has ended; gives true if reading
   /// again may help.
   bool starved() {
@@ -47,6 +44,8 @@ class Link {
   /// Each direction moves at its next frame boundary.
   void plan_move(PathId id, Transport& fast) noexcept;
   [[nodiscard]] bool move_due() const noexcept { return fast_ != nullptr && !moved_out_; }
+  /// Whether it has something to do between frames.
+  [[nodiscard]] bool wants_boundary() const noexcept { return move_due() || beats_held_; }
   void move_output();
   void move_input(PathId id);
   /// Call between frames. After a resume, that is the first place known to be fit for a heartbeat.
@@ -59,7 +58,12 @@ class Link {
   /// The fast transport, until the stream has left it again.
   [[nodiscard]] const Transport* fast() const noexcept { return fast_; }
 
-  bool poll();
+  /// Gives whether it did any work.
+  bool poll() {
+    const bool is_quiet = in_->arrives_unaided() && !halted_ && in_->failure().ok() &&
+                          notices_.empty() && !socket_->may_have_input();
+    return !is_quiet && poll_transports();
+  }
   bool arm(bool writing);
   void disarm();
   [[nodiscard]] bool delivered();
@@ -79,6 +83,7 @@ class Link {
   [[nodiscard]] bool has_receipt() const noexcept { return has_receipt_; }
 
  private:
+  bool poll_transports();
   bool handle_starvation();
   bool read_notice();
   void halt(const Status& why);

@@ -6,8 +6,8 @@
 
 namespace tensorwire::detail {
 
-/// Frames on their way into a link: one batch that refers to memory elsewhere, and a queue of
-/// control frames that go ahead of the next batch and need no credit.
+/// Frames on their way into a link: one *run* of them that refers to memory elsewhere, and a queue
+/// of control frames that go ahead of the next run and need no credit.
 class Output {
  public:
   explicit Output(Link& link) noexcept : link_(link) {}
@@ -21,27 +21,32 @@ class Output {
   }
   [[nodiscard]] bool has_control() const noexcept { return !queued_.empty(); }
   [[nodiscard]] std::size_t control_bytes() const noexcept { return queued_.size(); }
-  /// Makes the queued control frames the batch.
+  /// Makes the queued control frames the run.
   void stage_control() {
     std::swap(queued_, staged_);
     queued_.reset(kept_bytes);
     add(staged_.data(), staged_.size());
   }
 
-  /// Adds to the batch. The memory must last until `drain` gives true, or `abandon`.
+  /// As `Transport::claim`, for a whole frame. Null too if anything has to leave first.
+  std::byte* claim(std::size_t size) {
+    return idle() && !has_control() ? link_.claim(size) : nullptr;
+  }
+
+  /// Adds to the run. The memory must last until `drain` gives true, or `abandon`.
   void add(const void* data, std::size_t size) {
     if (size != 0) {
       parts_.push_back({const_cast<void*>(data), size});
       left_ += size;
     }
   }
-  /// There is no batch, so the stream is at a frame boundary.
+  /// There is no run, so the stream is at a frame boundary.
   [[nodiscard]] bool idle() const noexcept { return left_ == 0; }
   [[nodiscard]] std::size_t left() const noexcept { return left_; }
-  /// No byte of the batch has left.
+  /// No byte of the run has left.
   [[nodiscard]] bool untouched() const noexcept { return !touched_; }
 
-  /// Writes what it can of the batch, and gives how many bytes.
+  /// Writes what it can of the run, and gives how many bytes.
   std::size_t drain() {
     const std::size_t count = link_.write({parts_.data() + next_, parts_.size() - next_});
     if (count == left_) {
@@ -52,7 +57,7 @@ class Output {
     return count;
   }
 
-  /// Copies what is left of the batch, so that the memory that it referred to is free.
+  /// Copies what is left of the run, so that the memory that it referred to is free.
   void detach() {
     ByteBuffer rest;
     rest.room(left_);

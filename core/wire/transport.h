@@ -45,6 +45,9 @@ class Transport {
   /// Whether `peek` finds new bytes with no `poll` and no system call.
   [[nodiscard]] bool arrives_unaided() const noexcept { return arrives_unaided_; }
 
+  /// False only if a `read` would surely give nothing, until the pipe is next activated.
+  [[nodiscard]] bool may_have_input() const noexcept { return may_read_ || next_ != end_; }
+
   /// Adds `size` bytes to the stream, which the caller must fill at once. Null if they would not
   /// lie together.
   virtual std::byte* claim(std::size_t size) = 0;
@@ -127,10 +130,15 @@ class Transport {
     fail(Status(Code::peer_lost, "the peer was lost: its connection ended without a close"));
   }
 
+  /// The socket clears it after a read that found nothing, until its next poll or event.
+  void set_may_read(bool may_read) noexcept { may_read_ = may_read; }
+  [[nodiscard]] bool may_read() const noexcept { return may_read_; }
+
  private:
   const std::byte* next_ = nullptr;
   const std::byte* end_ = nullptr;
   bool arrives_unaided_ = false;
+  bool may_read_ = true;
   bool ended_cleanly_ = false;
   Status failure_;
 };

@@ -66,6 +66,8 @@ enum class FrameType : std::uint8_t {
   released = 18,
   sync = 19,
   synced = 20,
+  withdraw = 21,
+  progress = 22,
 };
 
 /// What a release can do that the first could not. Each end's hello has a bit for each, and one
@@ -74,7 +76,13 @@ using Features = std::uint32_t;
 namespace feature {
 /// An end that has read `close`, or seen the socket's input end, answers with a receipt.
 inline constexpr Features receipts = 1U << 0;
-inline constexpr Features all = receipts;
+/// A sender may take a message back, with a `withdraw` frame.
+inline constexpr Features withdrawal = 1U << 1;
+/// Puts have an allowance of their own, which their `done` frames return.
+inline constexpr Features put_credit = 1U << 2;
+/// The end that fetches tells the other how far it has come, with `progress` frames.
+inline constexpr Features progress = 1U << 3;
+inline constexpr Features all = receipts | withdrawal | put_credit | progress;
 }  // namespace feature
 
 struct FrameHeader {
@@ -128,6 +136,9 @@ inline constexpr std::uint16_t withdrawn_flag = 1;
 
 /// On a `reroute` frame: the channel does not suit the buffer, and has not failed.
 inline constexpr std::uint16_t passed_on_flag = 1;
+
+/// The flags of a `progress` frame: what it counts.
+enum ProgressOf : std::uint16_t { progress_of_message, progress_of_gets, progress_of_stores };
 
 /// The most bytes in the body of a frame other than `message` and `bulk`.
 inline constexpr std::size_t max_control_bytes = 4096;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -46,10 +47,25 @@ struct Stats {
   std::uint64_t fallbacks = 0;
   /// Operations that ended with a code other than `ok`, `closed` or `discarded`.
   std::uint64_t errors = 0;
-  /// Tensor bytes of successful writes and reads, for every channel of this build.
+  /// Tensor bytes, for every channel of this build. They count as they move, and those of a call
+  /// that fails are taken off again.
   std::vector<ChannelStats> channels{};
   /// Every RDMA rail that has been up. These count as bytes move, whatever becomes of the message.
   std::vector<RailStats> rails{};
+};
+
+/// One call that has not ended.
+struct PendingCall {
+  /// The function's name, such as "write".
+  std::string kind{};
+  /// What it is doing or waiting for, such as "awaiting_read". docs/api.md lists the states, and a
+  /// later release may add more.
+  std::string state{};
+  /// Kept to about 10 ms.
+  std::chrono::nanoseconds age{};
+  /// Of its tensors, or pieces.
+  std::uint64_t bytes_done = 0;
+  std::uint64_t bytes_total = 0;
 };
 
 enum class LogLevel : std::uint8_t { debug, info, warning, error, off };

@@ -28,9 +28,8 @@ class PipeHandle;
 /// exactly once, later. Its twin without a callback blocks, and inside a callback fails with
 /// `invalid_argument`. When an operation has ended, for any reason, its buffers are the caller's.
 ///
-/// A deadline or stop request that ends an operation before it has started leaves the pipe
-/// usable. One that ends a transfer under way fails the pipe, and its other calls, pending or
-/// later, end with `peer_lost`.
+/// A deadline or stop request ends one call, and the pipe goes on. docs/api.md has the two cases in
+/// which a write under way cannot be withdrawn, and fails the pipe.
 ///
 /// Copies share the pipe, and dropping the last one closes it: a pending call does not keep it
 /// open, unless its callback holds a copy. An empty `Pipe` has no context: its blocking calls fail,
@@ -53,8 +52,8 @@ class TENSORWIRE_API Pipe {
 
   /// Sends a message. Success means that its buffers are free, not that the peer has read it.
   /// Only small tensors, within `limits::eager_allowance_bytes`, leave before the peer reads, so
-  /// two peers that both send first must use the callback form. A write has started once the
-  /// first byte of its descriptor has left.
+  /// two peers that both send first must use the callback form. If its deadline or stop request
+  /// ends it, the peer never sees the message, or its `read` fails with `cancelled`.
   void write(const Message& message, Callback<Status> callback,
              const CallOptions& options = {}) const;
   Status write(const Message& message, const CallOptions& options = {}) const;
@@ -67,10 +66,19 @@ class TENSORWIRE_API Pipe {
 
   /// Answers the oldest unanswered descriptor: fills one buffer for each of its tensors. The
   /// array is copied during the call. If the buffers do not match, or the deadline or stop request
-  /// came before the call, the descriptor stays unanswered and the call can be made again.
+  /// came before the call, the descriptor stays unanswered and the call can be made again. One
+  /// that comes later drops the message.
   void read(std::span<const Buffer> buffers, Callback<Status> callback,
             const CallOptions& options = {}) const;
   Status read(std::span<const Buffer> buffers, const CallOptions& options = {}) const;
+
+  /// `read_descriptor` and `read` in one call, for a caller that knows what comes: the next message
+  /// must have one tensor of each buffer's length. One that does not fit stays for the next call,
+  /// and this one fails with `invalid_argument`. The array is copied during the call.
+  void read_into(std::span<const Buffer> buffers, Callback<Result<Descriptor>> callback,
+                 const CallOptions& options = {}) const;
+  Result<Descriptor> read_into(std::span<const Buffer> buffers,
+                               const CallOptions& options = {}) const;
 
   /// Answers the oldest unanswered descriptor by dropping its message. A write that was waiting
   /// for it ends with `discarded`. This never waits for the peer, so the form without a callback
@@ -126,6 +134,9 @@ class TENSORWIRE_API Pipe {
   /// Every transport and channel of this build: active, or why not.
   [[nodiscard]] std::vector<Path> paths() const;
   [[nodiscard]] Stats stats() const;
+  /// The calls that have not ended, oldest first. It waits at most a second for a callback that
+  /// runs on another thread, and then gives only one entry, of the kind "callback".
+  [[nodiscard]] std::vector<PendingCall> pending() const;
 
  private:
   friend struct detail::Access;

@@ -4,7 +4,6 @@
 
 #include <random>
 
-#include "core/session/encoding.h"
 #include "core/wire/descriptor_codec.h"
 #include "tests/core/scripted_peer.h"
 
@@ -37,7 +36,7 @@ TEST(Handshake, ANewerPeersOptionalFeaturesAreIgnored) {
   ScriptedPeer peer;
   peer.feed_hello(1, 9, bytes_of(std::array<std::uint16_t, 3>{0x77, 2, 0xffff}));
   peer.feed_verdicts();
-  EXPECT_EQ(peer.session.phase(), Session::Phase::open);
+  EXPECT_EQ(peer.session.phase(), Phase::open);
 }
 
 TEST(Handshake, ARequiredFeatureThatIsUnknownIsNamed) {
@@ -56,7 +55,8 @@ TEST(Handshake, AMessageBeforeItEndsIsABreach) {
 class LyingPeer : public ::testing::Test {
  protected:
   LyingPeer() {
-    peer.feed_hello();
+    // A field of the hello: its tag, its length and its value.
+    peer.feed_hello(1, 1, bytes_of(std::array<std::uint16_t, 4>{6, 4, features, 0}));
     peer.feed_verdicts();
   }
 
@@ -74,9 +74,9 @@ class LyingPeer : public ::testing::Test {
 
   /// Has the session offer a tensor by stream, under the handle 0.
   void offer_tensor() {
-    PlainRequest& write = peer.make(OpKind::write);
+    PlainCall& write = peer.make(OpKind::write);
     const Tensor tensor{.data = memory.data(), .length = memory.size()};
-    ASSERT_TRUE(encode_message({.tensors = {&tensor, 1}}, write).ok());
+    peer.fill_write(write, {.tensors = {&tensor, 1}});
     peer.session.start(write);
   }
 
@@ -88,7 +88,8 @@ class LyingPeer : public ::testing::Test {
   static constexpr std::uint8_t typed_and_shaped = 6;
   static constexpr std::uint16_t routed = message_flag::routed | message_flag::acknowledged;
   std::vector<std::byte> memory = std::vector<std::byte>(std::size_t{1} << 20);
-  ScriptedPeer peer;
+  static constexpr Features features = feature::all & ~feature::receipts;
+  ScriptedPeer peer{{.name = "server", .features = features}};
 };
 
 TEST_F(LyingPeer, ACountPastTheLimitIsRefusedBeforeItsBytesCome) {
@@ -159,13 +160,30 @@ TEST_F(LyingPeer, BulkBytesThatNobodyAskedForAreRefused) {
   EXPECT_TRUE(breached("nobody asked for"));
 }
 
+TEST_F(LyingPeer, WithdrawingAMessageThatNeverCameIsRefused) {
+  peer.feed_frame({.type = FrameType::withdraw});
+  EXPECT_TRUE(breached("withdrew message 0"));
+}
+
+TEST_F(LyingPeer, ProgressPastAMessagesEndCountsAsItsEnd) {
+  offer_tensor();
+  peer.feed_frame({.type = FrameType::progress}, bytes_of(~std::uint64_t{0}));
+  peer.session.tick();
+  EXPECT_EQ(peer.session.counters().sent.bytes[index_of(PathId::stream)].get(), memory.size());
+}
+
+TEST_F(LyingPeer, ProgressByAChannelThatCannotBeIsRefused) {
+  peer.feed_frame({.type = FrameType::progress, .path = PathId{200}, .flags = progress_of_gets});
+  EXPECT_TRUE(breached("report of progress"));
+}
+
 TEST_F(LyingPeer, ItsReasonForLeavingIsEscaped) {
   peer.feed_frame({.type = FrameType::fail}, "\x1b[2J\n");
   EXPECT_TRUE(ended_with(peer, Code::peer_lost, "\\x1b[2J\\x0a"));
 }
 
 TEST_F(LyingPeer, AnswersThatCannotLeaveDoNotSpoilAClose) {
-  PlainRequest& close = peer.make(OpKind::close);
+  PlainCall& close = peer.make(OpKind::close);
   peer.session.start(close);
   peer.stop_reading();
   feed_message(routed, 8, no_fields, PathId::stream, std::uint8_t{8}, std::uint64_t{0});
@@ -185,16 +203,15 @@ class LyingGuest : public LyingPeer {
   LyingGuest() {
     memory.resize(2 * margin + writable.size);
     for (const TokenFields& token : {writable, read_only}) {
-      call(OpKind::expose, token);
+      peer.session.expose(token, {memory.data() + margin, token.size}, token == writable);
     }
+    peer.settle();
   }
 
-  void call(OpKind kind, const TokenFields& token) {
-    PlainRequest& request = peer.make(kind);
-    request.rma.token = token;
-    request.rma.writable = token == writable;
-    request.pieces.push_back({memory.data() + margin, token.size});
-    peer.session.start(request);
+  void revoke(const TokenFields& token) {
+    PlainCall& call = peer.make(OpKind::revoke);
+    call.token = token;
+    peer.session.start(call);
     peer.settle();
   }
 
@@ -251,12 +268,31 @@ TEST_F(LyingGuest, BadPutsChangeNoByteAndThePipeGoesOn) {
 }
 
 TEST_F(LyingGuest, AStaleTokenIsRefusedBeforeAndAfterItsRelease) {
-  call(OpKind::revoke, writable);
+  revoke(writable);
   EXPECT_EQ(put(writable, {0}), Code::revoked);
   peer.feed_frame({.type = FrameType::released, .argument = writable.serial});
   EXPECT_EQ(put(writable, {0}), Code::revoked);
   EXPECT_EQ(bytes_changed(), 0);
   EXPECT_TRUE(peer.status().ok());
+}
+
+TEST_F(LyingGuest, PutsPastTheirOwnCreditAreRefused) {
+  ByteBuffer head;
+  head.put(static_cast<std::uint32_t>(sizeof writable + sizeof(std::uint64_t)));
+  head.put(writable);
+  head.put(std::array<std::uint64_t, 2>{0, 8});
+  head.put(no_fields);
+  head.append(std::string("\x09\x08") + std::string(8, '\0'));
+  // None of them ever lands, since their pulls are not answered.
+  std::size_t sent = 0;
+  for (; sent < 100'000 && peer.status().ok(); ++sent) {
+    peer.feed_frame({.type = FrameType::message,
+                     .flags = put_flags | message_flag::routed,
+                     .argument = message_argument(head.size(), 1)},
+                    head.view());
+  }
+  EXPECT_TRUE(breached("without credit"));
+  EXPECT_EQ(sent, limits::eager_allowance_bytes / cost_of(head.size(), 1) + 2);
 }
 
 TEST_F(LyingGuest, APutWithNoTokenIsABreach) {
@@ -276,7 +312,7 @@ TEST_F(LyingGuest, ReleasingWhatWasNotRevokedIsABreach) {
 }
 
 TEST_F(LyingGuest, ReleasingTwiceIsABreach) {
-  call(OpKind::revoke, writable);
+  revoke(writable);
   peer.feed_frame({.type = FrameType::released, .argument = writable.serial});
   ASSERT_TRUE(peer.status().ok());
   peer.feed_frame({.type = FrameType::released, .argument = writable.serial});
@@ -347,19 +383,27 @@ TEST(DamagedDescriptor, IsRefusedOrHoldsTogether) {
   const std::array<std::int64_t, 2> shape{2, 3};
   const std::array<float, 6> values{};
   const Tensor tensor{values.data(), sizeof values, "weights", dtypes::float32, shape};
-  PlainRequest write(OpKind::write);
-  ASSERT_TRUE(encode_message({"step", std::array{tensor, tensor}}, write).ok());
-  const Bytes good(write.head.data() + sizeof(FrameHeader),
-                   write.head.size() - sizeof(FrameHeader));
-  const FrameHeader header{.length = static_cast<std::uint32_t>(good.size() + 2 * sizeof values),
+  const std::array tensors{tensor, tensor};
+  const Message sent{"step", tensors};
+  const Outline outline(sent);
+  std::vector<std::byte> good(outline.head_bytes);
+  outline.encode(good.data());
+  const FrameHeader header{.type = FrameType::message,
+                           .length = static_cast<std::uint32_t>(good.size() + 2 * sizeof values),
                            .argument = message_argument(good.size(), 2)};
   std::mt19937 random(1);
   int accepted = 0;
   for (int round = 0; round < 20'000; ++round) {
     DescriptorData message;
     message.head.append(good);
-    message.head.data()[random() % good.size()] = static_cast<std::byte>(random());
-    ASSERT_FALSE(decode_plain_message(header, message));
+    ASSERT_EQ(decode_message(header, message), "");
+    std::vector<std::byte> damaged = good;
+    const std::size_t at = random() % good.size();
+    damaged[at] = static_cast<std::byte>(random());
+    // Only the metadata may differ from what has been checked before.
+    ASSERT_EQ(decode_repeat(header, damaged, message), damaged == good || (at >= 4 && at < 8));
+    message.head.truncate(0);
+    message.head.append(damaged);
     if (decode_message(header, message).empty()) {
       ++accepted;
       for (const TensorInfo& info : message.tensors) {

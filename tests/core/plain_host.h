@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -8,9 +7,8 @@
 
 namespace tensorwire::detail::testing {
 
-struct PlainRequest : Request {
-  explicit PlainRequest(OpKind of) { kind = of; }
-  void run() noexcept override {}
+struct PlainCall : Call {
+  explicit PlainCall(OpKind of) { kind = of; }
 };
 
 /// Runs a session with no loop and no devices.
@@ -18,17 +16,46 @@ class PlainHost : public SessionHost {
  public:
   virtual ~PlainHost() = default;
 
-  void complete(Request& request) noexcept override { completed.push_back(&request); }
+  void complete(Call& call) noexcept override { completed.push_back(&call); }
   std::string find_device_fault(Device /*device*/) override { return "there is none"; }
-  void warn(std::string text) override { warnings.push_back(std::move(text)); }
-  void count_fallback() noexcept override { ++fallbacks; }
+  void log(LogLevel /*level*/, std::string_view line) noexcept override {
+    lines.emplace_back(line);
+  }
   void paths_changed() override {}
-  // No path that these tests use does I/O.
-  PipeIo& io() noexcept override { std::abort(); }
 
-  std::vector<Request*> completed;
-  std::vector<std::string> warnings;
-  std::size_t fallbacks = 0;
+  // Each gives a call its operation.
+
+  void fill_write(Call& call, const Message& message) {
+    const Outline outline(message);
+    call.status = outline.status;
+    if (call.status) {
+      attach(call, resources.writes).fill(outline);
+    }
+  }
+  void fill_read(Call& call, std::span<const Buffer> buffers) {
+    call.status = attach(call, resources.reads).fill(buffers);
+  }
+  void fill_one_sided(Call& call, const TokenFields& token, std::span<const GetPiece> pieces) {
+    OneSided& operation = attach(call, resources.one_sided);
+    operation.token = token;
+    for (const GetPiece& piece : pieces) {
+      operation.pieces.push_back({static_cast<std::byte*>(piece.data), piece.length});
+      operation.offsets.push_back(piece.offset);
+      operation.bytes += piece.length;
+    }
+  }
+
+  Resources resources;
+  std::vector<Call*> completed;
+  std::vector<std::string> lines;
+
+ private:
+  template <typename T>
+  static T& attach(Call& call, Pool<T>& pool) {
+    T& operation = pool.take();
+    call.operation = &operation;
+    return operation;
+  }
 };
 
 }  // namespace tensorwire::detail::testing

@@ -4,8 +4,6 @@
 
 #include <map>
 
-#include "core/session/encoding.h"
-#include "core/session/shortcuts.h"
 #include "tests/core/recorded_v1.h"
 #include "tests/core/scripted_peer.h"
 #include "transport/shm/ring.h"
@@ -13,15 +11,32 @@
 namespace tensorwire::detail::testing {
 namespace {
 
+/// Notes what a handshake tells its host.
+struct HandshakeRecord : HandshakeHost {
+  virtual ~HandshakeRecord() = default;
+  bool take_rejection(const Status& /*why*/) noexcept override { return false; }
+  bool hand_over(const LaneOpening& opening) override { return (lane = opening).has_value(); }
+
+  Session::Setup hosting(Session::Setup setup) {
+    setup.handshake_host = this;
+    return setup;
+  }
+
+  std::optional<std::chrono::milliseconds> peer_timeout;
+  std::optional<LaneOpening> lane;
+  std::string sent_before_beats;
+};
+
 /// One end, with blocking calls as far as its peer's bytes allow.
-class End : public ScriptedPeer {
+class End : public HandshakeRecord, public ScriptedPeer {
  public:
-  using ScriptedPeer::ScriptedPeer;
+  explicit End(Session::Setup setup = {.name = "server"}, PathMask known = plain_paths)
+      : ScriptedPeer(hosting(std::move(setup)), known) {}
 
   void open() {
     feed_hello();
     feed_verdicts();
-    ASSERT_EQ(session.phase(), Session::Phase::open) << status().message();
+    ASSERT_EQ(session.phase(), Phase::open) << status().message();
     output();
   }
 
@@ -31,41 +46,43 @@ class End : public ScriptedPeer {
     return std::string(sent().text().substr(std::exchange(seen_, sent().size())));
   }
 
-  PlainRequest& call(OpKind kind) { return run(make(kind)); }
-  PlainRequest& write(const Message& message) {
-    PlainRequest& request = make(OpKind::write);
-    EXPECT_TRUE(encode_message(message, request).ok());
+  PlainCall& call(OpKind kind) { return run(make(kind)); }
+  PlainCall& write(const Message& message) {
+    PlainCall& request = make(OpKind::write);
+    fill_write(request, message);
     return run(request);
   }
-  /// An expose, a revoke, a get or a put, with the recorded token.
-  PlainRequest& reach(OpKind kind, std::span<char> memory = {}, std::uint64_t offset = 0) {
-    PlainRequest& request = make(kind);
-    request.rma.token = {0x11, 1, 0x22, 8};
-    request.rma.writable = true;
-    request.rma.offsets = {offset};
-    request.pieces.push_back({reinterpret_cast<std::byte*>(memory.data()), memory.size()});
+  /// A revoke, a get or a put, with the recorded token.
+  PlainCall& reach(OpKind kind, std::span<char> memory = {}, std::uint64_t offset = 0) {
+    PlainCall& request = make(kind);
+    request.token = token;
+    if (kind != OpKind::revoke) {
+      fill_one_sided(request, token,
+                     {{{.offset = offset, .data = memory.data(), .length = memory.size()}}});
+    }
     return run(request);
   }
   Descriptor describe() {
-    PlainRequest& request = call(OpKind::read_descriptor);
+    PlainCall& request = call(OpKind::read_descriptor);
     EXPECT_TRUE(ended_with(request, Code::ok));
     session.note_shown();
     return request.descriptor;
   }
   /// Reads the next message into `tensors`.
-  PlainRequest& read() {
+  PlainCall& read() {
     const Descriptor descriptor = describe();
-    PlainRequest& request = make(OpKind::read);
+    PlainCall& request = make(OpKind::read);
     tensors.assign(descriptor.tensors().size(), {});
+    std::vector<Buffer> buffers;
     for (std::size_t index = 0; index < tensors.size(); ++index) {
       tensors[index].resize(descriptor.tensors()[index].length);
-      request.pieces.push_back(
-          {reinterpret_cast<std::byte*>(tensors[index].data()), tensors[index].size()});
+      buffers.push_back({tensors[index].data(), tensors[index].size()});
     }
+    fill_read(request, buffers);
     return run(request);
   }
 
-  [[nodiscard]] ::testing::AssertionResult ended_with(const Request& request, Code code) const {
+  [[nodiscard]] ::testing::AssertionResult ended_with(const Call& request, Code code) const {
     const bool ended = std::count(completed.begin(), completed.end(), &request) == 1;
     return ::testing::AssertionResult(ended && request.status.code() == code)
            << (ended ? request.status.message() : "it has not ended");
@@ -76,15 +93,12 @@ class End : public ScriptedPeer {
     sent_before_beats = sent().text();
     return {};
   }
-  std::string sent_before_beats;
-  bool hand_over(const LaneOpening& opening) override { return (lane = opening).has_value(); }
 
+  static constexpr TokenFields token{0x11, 1, 0x22, 8};
   std::vector<std::string> tensors;
-  std::optional<std::chrono::milliseconds> peer_timeout;
-  std::optional<LaneOpening> lane;
 
  private:
-  PlainRequest& run(PlainRequest& request) {
+  PlainCall& run(PlainCall& request) {
     session.start(request);
     settle();
     return request;
@@ -149,7 +163,7 @@ TEST(WireVersion1, Hellos) {
   for (const bool dials : {false, true}) {
     End end(recorded_setup(dials));
     end.feed((dials ? v1::listener : v1::dialler) + v1::verdicts);
-    EXPECT_EQ(end.session.phase(), Session::Phase::open) << end.status().message();
+    EXPECT_EQ(end.session.phase(), Phase::open) << end.status().message();
     EXPECT_EQ(end.session.peer_name(), dials ? "L" : "D");
     EXPECT_EQ(end.peer_timeout, std::chrono::seconds(30));
     const ParsedHello own(end.output());
@@ -161,7 +175,7 @@ TEST(WireVersion1, Hellos) {
 TEST(WireVersion1, AHelloWithoutATimeOutAsksForNoBeats) {
   End end;
   end.feed(v1::without_timeout + v1::verdicts);
-  EXPECT_EQ(end.session.phase(), Session::Phase::open) << end.status().message();
+  EXPECT_EQ(end.session.phase(), Phase::open) << end.status().message();
   EXPECT_EQ(end.peer_timeout, std::chrono::seconds(0));
 }
 
@@ -183,7 +197,7 @@ TEST(WireVersion1, HellosWithASecretAndTheirProofs) {
     const std::string& listener = dials ? v1::secret_listener : own.bytes;
     EXPECT_EQ(own.frames.empty(), !dials) << "the dialling end proves itself first";
     end.feed(v1::proof + prove(!dials, dialler, listener) + v1::verdicts);
-    EXPECT_EQ(end.session.phase(), Session::Phase::open) << end.status().message();
+    EXPECT_EQ(end.session.phase(), Phase::open) << end.status().message();
     EXPECT_EQ(own.frames + end.output(),
               v1::proof + prove(dials, dialler, listener) + v1::verdicts);
     EXPECT_TRUE(end.sent_before_beats.ends_with(prove(dials, dialler, listener)));
@@ -232,12 +246,11 @@ class WireVersion1Frames : public ::testing::Test {
     receiver.open();
   }
 
-  /// The long way, and by the shortcut.
+  /// By an operation, and at once.
   void expect_written(const Message& message, const std::string& recorded) {
     sender.write(message);
     EXPECT_EQ(sender.output(), recorded);
-    std::size_t bytes = 0;
-    ASSERT_TRUE(sender.session.try_write(message, bytes));
+    ASSERT_TRUE(sender.session.write_at_once(Outline(message)));
     EXPECT_EQ(sender.output(), recorded);
   }
 
@@ -284,8 +297,8 @@ TEST_F(WireVersion1Frames, ASourceAndATargetDevice) {
 
   // With no GPU behind it, this one can be encoded but not sent.
   tensor.device = {DeviceType::cuda, 2};
-  PlainRequest write(OpKind::write);
-  ASSERT_TRUE(encode_message({.tensors = {&tensor, 1}}, write).ok());
+  Write write;
+  write.fill(Outline({.tensors = {&tensor, 1}}));
   EXPECT_EQ(write.head.view().text().substr(sizeof(FrameHeader)), v1::devices_head);
 
   receiver.feed(v1::devices_header + v1::devices_head);
@@ -297,9 +310,9 @@ TEST_F(WireVersion1Frames, ASourceAndATargetDevice) {
 
 TEST_F(WireVersion1Frames, ATensorIsPulledAndTheNextDiscarded) {
   const std::array tensors{abc, large_tensor};
-  const Request& write = sender.write({.tensors = tensors});
+  const Call& write = sender.write({.tensors = tensors});
   pass(sender, v1::streamed_message, receiver);
-  const Request& read = receiver.read();
+  const Call& read = receiver.read();
   pass(receiver, v1::pull, sender);
   pass(sender, v1::bulk + large, receiver);
   pass(receiver, v1::done, sender);
@@ -307,7 +320,7 @@ TEST_F(WireVersion1Frames, ATensorIsPulledAndTheNextDiscarded) {
   EXPECT_TRUE(receiver.ended_with(read, Code::ok));
   EXPECT_TRUE(receiver.tensors == (std::vector<std::string>{"abc", large}));
 
-  const Request& second = sender.write({.tensors = tensors});
+  const Call& second = sender.write({.tensors = tensors});
   receiver.feed(sender.output());
   receiver.describe();
   receiver.call(OpKind::discard);
@@ -319,21 +332,22 @@ TEST_F(WireVersion1Frames, AnExposureTakesAPutAndAGetAndIsRevoked) {
   std::string exposed = "........";
   std::string put_bytes = "abc";
   std::string got_bytes = "????";
-  sender.reach(OpKind::expose, exposed);
+  sender.session.expose(End::token, {reinterpret_cast<std::byte*>(exposed.data()), exposed.size()},
+                        true);
   pass(sender, v1::exposed, receiver);
-  const Request& put = receiver.reach(OpKind::put, put_bytes, 2);
+  const Call& put = receiver.reach(OpKind::put, put_bytes, 2);
   pass(receiver, v1::put, sender);
   pass(sender, v1::done, receiver);
   EXPECT_TRUE(receiver.ended_with(put, Code::ok));
   EXPECT_EQ(exposed, "..abc...");
 
-  const Request& get = receiver.reach(OpKind::get, got_bytes, 1);
+  const Call& get = receiver.reach(OpKind::get, got_bytes, 1);
   pass(receiver, v1::get, sender);
   pass(sender, v1::got, receiver);
   EXPECT_TRUE(receiver.ended_with(get, Code::ok));
   EXPECT_EQ(got_bytes, ".abc");
 
-  const Request& late = receiver.reach(OpKind::get, got_bytes, 1);
+  const Call& late = receiver.reach(OpKind::get, got_bytes, 1);
   EXPECT_TRUE(sender.ended_with(sender.reach(OpKind::revoke), Code::ok));
   pass(sender, v1::revoked, receiver);
   pass(receiver, v1::get, sender);
@@ -345,7 +359,7 @@ TEST_F(WireVersion1Frames, AnExposureTakesAPutAndAGetAndIsRevoked) {
 
 TEST_F(WireVersion1Frames, AnUnknownTokenIsAskedAbout) {
   std::string bytes = "????";
-  const Request& get = receiver.reach(OpKind::get, bytes);
+  const Call& get = receiver.reach(OpKind::get, bytes);
   pass(receiver, v1::sync, sender);
   pass(sender, v1::synced, receiver);
   EXPECT_TRUE(receiver.ended_with(get, Code::invalid_argument));
@@ -378,12 +392,12 @@ TEST_F(WireVersion1Routes, AFailedFetchIsRerouted) {
   EXPECT_EQ(receiver.output(), v1::pull);
   sender.feed(v1::passed_on);
   EXPECT_EQ(sender.output(), v1::no_route);
-  EXPECT_EQ(sender.fallbacks, 1);
+  EXPECT_EQ(sender.session.paths().fallbacks(), 1);
 }
 
 TEST_F(WireVersion1Routes, NoRouteLeftFailsTheRead) {
   receiver.feed(v1::copied_message);
-  const Request& read = receiver.read();
+  const Call& read = receiver.read();
   receiver.feed(v1::no_route);
   EXPECT_TRUE(receiver.ended_with(read, Code::unreachable));
 }
@@ -391,7 +405,7 @@ TEST_F(WireVersion1Routes, NoRouteLeftFailsTheRead) {
 TEST_F(WireVersion1Routes, ARefusalTakesAChannelOutOfUse) {
   receiver.feed_frame({.type = FrameType::control, .path = PathId::cma});
   pass(receiver, v1::refusal, sender);
-  const Path path = sender.session.paths().back();
+  const Path path = sender.session.paths().report().back();
   EXPECT_TRUE(!path.active && path.reason.ends_with("no")) << path.reason;
 }
 
@@ -410,6 +424,43 @@ TEST(WireVersion1, Credit) {
   EXPECT_EQ(receiver.output(), v1::credit);
   sender.feed(v1::credit);
   EXPECT_EQ(sender.output(), v1::plain_message);
+}
+
+TEST(WireVersion1, WithdrawalAndProgress) {
+  End sender({.connecting = true, .features = feature::all});
+  End receiver({.features = feature::all});
+  for (int round = 0; round < 2; ++round) {
+    receiver.feed(sender.output());
+    sender.feed(receiver.output());
+  }
+  const std::string large(std::size_t{1} << 20, 'x');
+  const Tensor tensor{large.data(), large.size()};
+  Call& write = sender.write({.tensors = {&tensor, 1}});
+  receiver.feed(sender.output());
+  const Call& read = receiver.read();
+  // The pull is answered with one run of 512 KiB, and then the wire is full.
+  sender.socket_out.capacity = sender.sent().size() + sizeof(FrameHeader) + (512 << 10);
+  sender.feed(receiver.output());
+  receiver.feed(sender.output());
+  receiver.session.tick();
+  EXPECT_EQ(receiver.output(), hex("16 00 0000 08000000 0000000000000000 0000080000000000"));
+
+  sender.session.give_up(write, Code::cancelled);
+  EXPECT_TRUE(sender.ended_with(write, Code::ok)) << "its last run had been staged";
+
+  sender.socket_out.capacity = ~std::size_t{0};
+  receiver.feed(sender.output());
+  sender.feed(receiver.output());
+  EXPECT_TRUE(receiver.ended_with(read, Code::ok));
+  Call& second = sender.write({.tensors = {&tensor, 1}});
+  receiver.feed(sender.output());
+  sender.session.give_up(second, Code::cancelled);
+  EXPECT_TRUE(sender.ended_with(second, Code::cancelled));
+  const std::string withdraw = hex("15 00 0000 00000000 0100000000000000");
+  EXPECT_EQ(sender.output(), withdraw);
+  receiver.feed(withdraw);
+  EXPECT_EQ(receiver.output(), hex("03 00 0600 00000000 0100000000000000"));
+  EXPECT_FALSE(receiver.session.has_messages());
 }
 
 TEST(WireVersion1, MovingAndResumingInMidFrame) {

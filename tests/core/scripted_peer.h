@@ -19,8 +19,13 @@ class ScriptedPeer : public PlainHost {
   /// Of the paths that it may `know`, `shm` stands for any transport that can fail, and `cma` for
   /// any channel whose receiver copies. Neither has a trial.
   explicit ScriptedPeer(Session::Setup setup = {.name = "server"}, PathMask known = plain_paths)
-      : paths_(choose(known)), session(*this, pool_, with_paths(std::move(setup))) {
+      : paths_(choose(known)), session(*this, resources, with_paths(std::move(setup))) {
     session.attach(socket_);
+  }
+  ~ScriptedPeer() override {
+    // Calls under way give their operations back, but need no more attention.
+    session.abort(Code::cancelled, "the test is over");
+    session.poll();
   }
 
   /// Gives the session these bytes, and runs it until it has nothing to do.
@@ -79,9 +84,7 @@ class ScriptedPeer : public PlainHost {
     settle();
   }
 
-  PlainRequest& make(OpKind kind) {
-    return *requests_.emplace_back(std::make_unique<PlainRequest>(kind));
-  }
+  PlainCall& make(OpKind kind) { return *calls_.emplace_back(std::make_unique<PlainCall>(kind)); }
 
   std::string find_device_fault(Device device) override {
     return device == Device{DeviceType::cuda, 1} ? "" : "there is none";
@@ -97,13 +100,13 @@ class ScriptedPeer : public PlainHost {
   FakeTransport fast{fast_in, fast_out};
 
  private:
-  class Fast final : public PathInstance {
+  class Fast final : public TransportPath {
    public:
-    using PathInstance::PathInstance;
+    using TransportPath::TransportPath;
 
     void start() override { host().accept(); }
     void on_control(std::uint64_t /*argument*/, Bytes /*body*/) override {}
-    Transport* as_transport() noexcept override { return transport_; }
+    Transport& transport() noexcept override { return *transport_; }
 
    private:
     Transport* transport_ = &turning->fast;
@@ -122,25 +125,29 @@ class ScriptedPeer : public PlainHost {
       to.put(source.data[0]);
       return true;
     }
-    bool share(Transfer& source, ByteBuffer& to) override { return offer(source, to); }
     /// As if the peer had always just revoked something, so that each get must ask.
-    std::uint64_t notices_due() override { return ~std::uint64_t{0}; }
+    std::uint64_t notices_due(const Batch& /*batch*/) override { return ~std::uint64_t{0}; }
     [[nodiscard]] bool check(Bytes offer, std::uint64_t /*length*/) const noexcept override {
       return offer.size() == 1;
     }
 
    private:
+    [[nodiscard]] NoticeBoard& board(bool connecting) const noexcept override {
+      return boards_[connecting];
+    }
     std::size_t copy(std::span<const Slice> slices, std::string& failure) override {
       const auto value = ByteReader(slices[0].offer).get<std::uint8_t>();
       if (value == 0) {
         failure = "no";
       } else if (value == 1) {
-        note_revoked();
+        note_peer_ended();
       } else {
         std::memset(slices[0].to, value, slices[0].length);
       }
       return value > 1 ? 1 : 0;
     }
+
+    mutable std::array<NoticeBoard, 2> boards_;
   };
 
   static std::vector<PathChoice> choose(PathMask known) {
@@ -171,8 +178,7 @@ class ScriptedPeer : public PlainHost {
   static inline ScriptedPeer* turning = nullptr;
 
   FakeTransport socket_{socket_in, socket_out};
-  IncomingPool pool_;
-  std::vector<std::unique_ptr<PlainRequest>> requests_;
+  std::vector<std::unique_ptr<PlainCall>> calls_;
   std::vector<PathChoice> paths_;
 
  public:

@@ -2,9 +2,6 @@
 
 #include <gtest/gtest.h>
 
-#include "core/session/encoding.h"
-#include "core/session/shortcuts.h"
-
 namespace tensorwire::detail::testing {
 namespace {
 
@@ -24,8 +21,16 @@ std::uint32_t number_of(const Descriptor& descriptor) {
 
 }  // namespace
 
-struct SimulatedEnd::Call : PlainRequest {
-  using PlainRequest::PlainRequest;
+struct SimulatedEnd::Attempt : PlainCall {
+  using PlainCall::PlainCall;
+
+  std::vector<Buffer> buffers() {
+    std::vector<Buffer> all;
+    for (Memory& each : memory) {
+      all.push_back({each.data(), each.size()});
+    }
+    return all;
+  }
 
   std::size_t order = 0;
   int endings = 0;
@@ -33,8 +38,9 @@ struct SimulatedEnd::Call : PlainRequest {
   std::uint32_t message = 0;
   /// The code that a deliberate mistake must give.
   Code expected = Code::ok;
-  std::stop_source source;
   std::vector<Memory> memory;
+  std::vector<Tensor> tensors;
+  std::vector<GetPiece> pieces;
 
   SimulatedExposure* exposure = nullptr;
   /// It was made after its exposure's revoke had succeeded.
@@ -44,70 +50,89 @@ struct SimulatedEnd::Call : PlainRequest {
 };
 
 SimulatedEnd::SimulatedEnd(Network& network, bool connecting, std::vector<PathChoice> paths,
-                           std::uint64_t window)
+                           std::uint64_t window, Features features)
     : network_(network),
       connecting_(connecting),
       paths_(std::move(paths)),
-      session_(*this, pool_,
-               {.name = "end", .connecting = connecting, .paths = paths_, .window = window}) {
+      session_(*this, resources,
+               {.name = "end",
+                .connecting = connecting,
+                .paths = paths_,
+                .window = window,
+                .features = features}) {
   session_.attach(network.sockets[connecting]);
 }
 
 SimulatedEnd::~SimulatedEnd() = default;
 
-SimulatedEnd::Call& SimulatedEnd::make(OpKind kind) {
-  Call& call = *calls_.emplace_back(std::make_unique<Call>(kind));
+SimulatedEnd::Attempt& SimulatedEnd::make(OpKind kind) {
+  Attempt& call = *calls_.emplace_back(std::make_unique<Attempt>(kind));
   call.order = calls_.size();
-  call.stop = call.source.get_token();
   return call;
 }
 
-void SimulatedEnd::start(Call& call) {
+void SimulatedEnd::start(Attempt& call) {
   asleep_ = false;
   session_.start(call);
   run_callbacks();
 }
 
-template <typename Shortcut>
-void SimulatedEnd::start(Call& call, Shortcut shortcut) {
-  if (network_.one_in(2) && shortcut()) {
-    ++shortcuts[call.kind];
-    asleep_ = false;
-    on_ended(call);
-  } else {
-    start(call);
+template <typename AtOnce>
+void SimulatedEnd::start(Attempt& call, AtOnce at_once) {
+  asleep_ = false;
+  if (network_.one_in(2) && at_once()) {
+    ++ended_at_once[call.kind];
+    completed.push_back(&call);
+    return run_callbacks();
   }
+  if (call.kind == OpKind::write) {
+    fill_write(call, {bytes_of(call.message), call.tensors});
+  } else if (call.kind == OpKind::read || call.kind == OpKind::read_into) {
+    fill_read(call, call.buffers());
+  }
+  start(call);
 }
 
 void SimulatedEnd::write() {
-  Call& call = make(OpKind::write);
+  Attempt& call = make(OpKind::write);
   call.message = next_message_++;
-  std::vector<Tensor> tensors(network_.one_in(20) ? 40 : network_.below(4));
+  std::vector<Tensor>& tensors = call.tensors;
+  tensors.resize(network_.one_in(20) ? 40 : network_.below(4));
+  lengths_.emplace_back();
   call.memory.reserve(tensors.size());
   for (Tensor& tensor : tensors) {
     std::size_t length =
         network_.one_in(6) ? 0 : network_.below(std::size_t{4} << network_.below(10));
     length += network_.one_in(120) ? limits::max_inline_tensor_bytes - 2 : 0;
     call.memory.push_back(pattern(call.message, call.memory.size(), length));
+    lengths_.back().push_back(length);
     tensor = {.data = call.memory.back().data(), .length = length};
     if (network_.one_in(60)) {
       tensor.target = Device{DeviceType::cuda, 7};
       call.expected = Code::invalid_device;
     }
   }
-  ASSERT_TRUE(encode_message({bytes_of(call.message), tensors}, call).ok());
   ++pending_calls_;
-  start(call, [&] {
-    std::size_t bytes = 0;
-    return session_.try_write({bytes_of(call.message), tensors}, bytes);
-  });
+  start(call, [&] { return session_.write_at_once(Outline({bytes_of(call.message), tensors})); });
 }
 
 void SimulatedEnd::read_descriptor() {
   ++asking_;
-  Call& call = make(OpKind::read_descriptor);
-  start(call,
-        [&] { return session_.try_read_descriptor(call.descriptor) == Session::Attempt::done; });
+  Attempt& call = make(OpKind::read_descriptor);
+  start(call, [&] { return session_.read_descriptor_at_once(call.descriptor); });
+}
+
+void SimulatedEnd::read_into() {
+  const std::size_t guess = described.empty() ? 0 : *described.rbegin() + 1;
+  if (guess >= peer->lengths_.size()) {
+    return;
+  }
+  ++asking_;
+  Attempt& call = make(OpKind::read_into);
+  for (const std::size_t length : peer->lengths_[guess]) {
+    call.memory.emplace_back(length);
+  }
+  start(call, [&] { return session_.read_into_at_once(call.buffers(), call.descriptor); });
 }
 
 bool SimulatedEnd::answer(bool always_read) {
@@ -115,7 +140,7 @@ bool SimulatedEnd::answer(bool always_read) {
     return false;
   }
   const Descriptor descriptor = in_hand_.front();
-  Call& call = make(!always_read && network_.one_in(6) ? OpKind::discard : OpKind::read);
+  Attempt& call = make(!always_read && network_.one_in(6) ? OpKind::discard : OpKind::read);
   call.message = number_of(descriptor);
   if (call.kind == OpKind::read) {
     for (const TensorInfo& tensor : descriptor.tensors()) {
@@ -125,21 +150,11 @@ bool SimulatedEnd::answer(bool always_read) {
       call.memory.emplace_back(1);
       call.expected = Code::invalid_argument;
     }
-    for (Memory& memory : call.memory) {
-      call.pieces.push_back({memory.data(), memory.size()});
-    }
   }
   if (call.expected == Code::ok) {
     in_hand_.pop_front();
   }
-  start(call, [&] {
-    std::vector<Buffer> buffers;
-    for (const Piece& piece : call.pieces) {
-      buffers.push_back({piece.data, piece.length});
-    }
-    std::size_t bytes = 0;
-    return call.kind == OpKind::read && session_.try_read(buffers, bytes);
-  });
+  start(call, [&] { return call.kind == OpKind::read && session_.read_at_once(call.buffers()); });
   return true;
 }
 
@@ -149,11 +164,9 @@ void SimulatedEnd::expose() {
                                : 1 + network_.below(std::size_t{64} << network_.below(8));
   const TokenFields token{connecting_ ? 1U : 2U, exposures_.size() + 1, network_.random(), size};
   SimulatedExposure& exposure = exposures_.emplace_back(token, !network_.one_in(5));
-  Call& call = make(OpKind::expose);
-  call.rma.token = token;
-  call.rma.writable = exposure.writable;
-  call.pieces.push_back(exposure.piece());
-  start(call);
+  asleep_ = false;
+  session_.expose(token, exposure.piece(), exposure.writable);
+  run_callbacks();
 }
 
 /// One of the last few, so that calls meet on it.
@@ -165,9 +178,9 @@ SimulatedExposure* SimulatedEnd::pick_exposure() {
 
 void SimulatedEnd::revoke() {
   if (SimulatedExposure* exposure = pick_exposure()) {
-    Call& call = make(OpKind::revoke);
+    Attempt& call = make(OpKind::revoke);
     call.exposure = exposure;
-    call.rma.token = exposure->token;
+    call.token = exposure->token;
     exposure->revoke_called = true;
     exposure->unannounced = exposure->unannounced || !session_.connected();
     ++pending_calls_;
@@ -180,13 +193,13 @@ void SimulatedEnd::reach(OpKind kind) {
   if (exposure == nullptr) {
     return;
   }
-  Call& call = make(kind);
+  Attempt& call = make(kind);
   call.exposure = exposure;
   call.late = exposure->refilled();
   call.message = next_message_;
-  call.rma.token = exposure->token;
-  call.rma.token.secret += network_.one_in(20) ? 1 : 0;
-  if (call.rma.token != exposure->token || (kind == OpKind::put && !exposure->writable)) {
+  call.token = exposure->token;
+  call.token.secret += network_.one_in(20) ? 1 : 0;
+  if (call.token != exposure->token || (kind == OpKind::put && !exposure->writable)) {
     call.expected = Code::invalid_argument;
   }
   const std::size_t size = exposure->token.size;
@@ -200,19 +213,11 @@ void SimulatedEnd::reach(OpKind kind) {
     } else if (call.expected == Code::ok) {
       std::memcpy(memory.data(), exposure->to_put(offset), length);
     }
-    call.pieces.push_back({memory.data(), length});
-    call.rma.offsets.push_back(offset);
-    call.bytes += length;
+    call.pieces.push_back({.offset = offset, .data = memory.data(), .length = length});
   }
+  fill_one_sided(call, call.token, call.pieces);
   ++pending_calls_;
   start(call);
-}
-
-void SimulatedEnd::exposure_ended(RegionEntry* region) noexcept {
-  ++exposures_ended_;
-  if (region != nullptr) {
-    --region->pins;
-  }
 }
 
 void SimulatedEnd::cancel_something() {
@@ -220,14 +225,43 @@ void SimulatedEnd::cancel_something() {
     return;
   }
   // A recent call is the likeliest to be pending.
-  calls_[calls_.size() - 1 - network_.below(std::min<std::size_t>(calls_.size(), 6))]
-      ->source.request_stop();
+  Attempt& call =
+      *calls_[calls_.size() - 1 - network_.below(std::min<std::size_t>(calls_.size(), 12))];
+  const bool again = call.expiry != Code::ok;
+  if (call.endings != 0 || (again && !network_.one_in(3))) {
+    return;
+  }
   const bool had_ended = static_cast<bool>(session_.fault());
-  ExpiryScan scan({});
-  session_.expire(scan);
-  broke_pipe = broke_pipe || (!had_ended && session_.fault() && !session_.fault().came_from_peer());
+  session_.give_up(call, Code::cancelled);
+  if (!had_ended && session_.fault() && !session_.fault().came_from_peer()) {
+    // Only the second time could a device be in the way, and only one of gets and puts.
+    EXPECT_TRUE(call.kind == OpKind::close || !session_.has(feature::withdrawal) ||
+                (again && call.exposure != nullptr))
+        << session_.fault().status().message();
+    broke_pipe = true;
+  }
   asleep_ = false;
   run_callbacks();
+}
+
+void SimulatedEnd::tick() {
+  asleep_ = false;
+  session_.tick();
+  for (const auto& call : calls_) {
+    if (call->endings == 0 && call->operation != nullptr) {
+      EXPECT_LE(session_.bytes_done(*call), call->operation->bytes);
+      EXPECT_NE(session_.state_of(*call), OpState::draining);
+    }
+  }
+  run_callbacks();
+}
+
+void SimulatedEnd::check_counters() {
+  const Flow& received = session_.counters().received;
+  EXPECT_EQ(received.messages.get(), read.size());
+  if (exposures_.empty() && peer->exposures_.empty()) {
+    EXPECT_EQ(received.sum() - received.messages.get(), bytes_read_);
+  }
 }
 
 void SimulatedEnd::close() {
@@ -238,6 +272,7 @@ void SimulatedEnd::close() {
 
 void SimulatedEnd::abort() {
   broke_pipe = true;
+  asleep_ = false;
   session_.abort(Code::cancelled, "it was aborted");
   run_callbacks();
 }
@@ -256,8 +291,8 @@ bool SimulatedEnd::turn() {
 }
 
 void SimulatedEnd::run_callbacks() {
-  for (Request* request : std::exchange(completed, {})) {
-    on_ended(static_cast<Call&>(*request));
+  for (Call* call : std::exchange(completed, {})) {
+    on_ended(static_cast<Attempt&>(*call));
   }
   network_.socket_wires[connecting_].writer_gone = session_.finished();
   if (session_.finished()) {
@@ -267,8 +302,9 @@ void SimulatedEnd::run_callbacks() {
   }
 }
 
-void SimulatedEnd::on_ended(Call& call) {
+void SimulatedEnd::on_ended(Attempt& call) {
   const Code code = call.status.code();
+  const bool asks = call.kind == OpKind::read_descriptor || call.kind == OpKind::read_into;
   SCOPED_TRACE(std::string(name_of(call.kind)) + ": " + call.status.message());
   ASSERT_EQ(++call.endings, 1);
   EXPECT_NE(code, Code::protocol_error);
@@ -279,16 +315,24 @@ void SimulatedEnd::on_ended(Call& call) {
   }
   if (code == Code::ok) {
     EXPECT_EQ(call.expected, Code::ok);
-    EXPECT_GT(call.order, std::exchange(last_success_[call.kind], call.order));
-  } else if (code == Code::invalid_argument || code == Code::invalid_device) {
+    // One that is given up when it has nothing left to do succeeds out of turn.
+    if (call.expiry == Code::ok) {
+      EXPECT_GT(call.order, std::exchange(last_success_[call.kind], call.order));
+    }
+  } else if ((code == Code::invalid_argument && call.kind != OpKind::read_into) ||
+             code == Code::invalid_device) {
     EXPECT_EQ(code, call.expected);
   }
   if (call.kind == OpKind::write) {
     written[call.message] = code;
+    if (call.status.message().ends_with("was withdrawn") ||
+        call.status.message().ends_with("before it began")) {
+      withdrawn.insert(call.message);
+    }
     --pending_calls_;
   } else if (call.kind == OpKind::revoke) {
     --pending_calls_;
-    EXPECT_TRUE(code == Code::ok || call.stop.stop_requested());
+    EXPECT_TRUE(code == Code::ok || call.expiry != Code::ok);
     if (code == Code::ok) {
       call.exposure->refill();
     }
@@ -297,39 +341,48 @@ void SimulatedEnd::on_ended(Call& call) {
     on_reach_ended(call);
   } else if (call.kind == OpKind::close) {
     closed = code;
-  } else if (call.kind == OpKind::read_descriptor) {
+  } else if (asks) {
     --asking_;
-    saw_end = saw_end || (code != Code::ok && !call.stop.stop_requested());
+    saw_end = saw_end ||
+              (code != Code::ok && call.kind == OpKind::read_descriptor && call.expiry == Code::ok);
+  }
+  if (code == Code::ok && asks) {
+    call.message = number_of(call.descriptor);
+    // A `read_into` is reported only once it has moved, and so perhaps after later descriptors.
+    EXPECT_TRUE(call.kind == OpKind::read_into || described.empty() ||
+                call.message > *described.rbegin());
+    EXPECT_TRUE(described.insert(call.message).second);
+    peer->check_puts_before(call.message);
   }
   if (code == Code::ok && call.kind == OpKind::read_descriptor) {
-    const std::uint32_t number = number_of(call.descriptor);
-    EXPECT_TRUE(described.empty() || number > *described.rbegin());
-    described.insert(number);
-    peer->check_puts_before(number);
     in_hand_.push_back(std::move(call.descriptor));
     session_.note_shown();
-  } else if (code == Code::ok && call.kind == OpKind::read) {
+  } else if (code == Code::ok && (call.kind == OpKind::read || call.kind == OpKind::read_into)) {
     read.insert(call.message);
     for (std::size_t index = 0; index < call.memory.size(); ++index) {
       EXPECT_TRUE(call.memory[index] == pattern(call.message, index, call.memory[index].size()));
+      bytes_read_ += call.memory[index].size();
     }
+  } else if (code != Code::ok && call.kind == OpKind::read_into &&
+             call.descriptor.metadata().size() != 0) {
+    described.insert(number_of(call.descriptor));
   }
   for (Memory& memory : call.memory) {
     std::fill(memory.begin(), memory.end(), reused);
   }
 }
 
-void SimulatedEnd::on_reach_ended(const Call& call) const {
+void SimulatedEnd::on_reach_ended(const Attempt& call) const {
   const SimulatedExposure& exposure = *call.exposure;
   const Code code = call.status.code();
   if (code == Code::revoked) {
     EXPECT_TRUE(exposure.revoke_called);
   } else if (code != Code::ok && code != Code::invalid_argument) {
-    EXPECT_TRUE(call.stop.stop_requested() || session_.fault() || closing || peer->closing);
+    EXPECT_TRUE(call.expiry != Code::ok || session_.fault() || closing || peer->closing);
   }
   for (std::size_t index = 0; code == Code::ok && index < call.memory.size(); ++index) {
     const Memory& memory = call.memory[index];
-    const std::size_t offset = call.rma.offsets[index];
+    const std::size_t offset = call.pieces[index].offset;
     EXPECT_FALSE(call.late) << "it succeeded on what had been taken back";
     EXPECT_TRUE(call.kind == OpKind::put
                     ? exposure.was_put(offset, memory.size())

@@ -8,9 +8,9 @@ namespace {
 
 Network* network = nullptr;
 
-class FastTransport final : public PathInstance {
+class FastTransport final : public TransportPath {
  public:
-  using PathInstance::PathInstance;
+  using TransportPath::TransportPath;
 
   void start() override { host().send(0, {}); }
   void on_control(std::uint64_t /*argument*/, Bytes /*body*/) override {
@@ -20,7 +20,7 @@ class FastTransport final : public PathInstance {
       host().accept();
     }
   }
-  Transport* as_transport() noexcept override { return &network->fast[host().connecting()]; }
+  Transport& transport() noexcept override { return network->fast[host().connecting()]; }
 };
 
 class Fetching final : public CopyChannel {
@@ -46,18 +46,18 @@ class Fetching final : public CopyChannel {
   [[nodiscard]] bool check(Bytes offer, std::uint64_t /*length*/) const noexcept override {
     return offer.size() == sizeof(std::byte*);
   }
-  bool share(Transfer& source, ByteBuffer& to) override { return offer(source, to); }
-  void withdraw(Transfer& /*source*/, std::uint64_t notice) override {
-    network->notices[host().connecting()] = notice;
-  }
-  std::uint64_t notices_due() override {
-    return network->one_in(4) ? ~std::uint64_t{0} : network->notices[!host().connecting()];
+  std::uint64_t notices_due(const Batch& batch) override {
+    const std::uint64_t due = CopyChannel::notices_due(batch);
+    return network->one_in(4) ? ~std::uint64_t{0} : due;
   }
 
  private:
+  [[nodiscard]] NoticeBoard& board(bool connecting) const noexcept override {
+    return network->boards[connecting];
+  }
   std::size_t copy(std::span<const Slice> slices, std::string& failure) override {
     if (network->revoked[!host().connecting()]) {
-      note_revoked();
+      note_peer_ended();
       return 0;
     }
     if (network->fetch_failure_odds != 0 && network->one_in(network->fetch_failure_odds)) {
@@ -73,10 +73,11 @@ class Fetching final : public CopyChannel {
   }
 };
 
-/// A key goes on working for a while after it is withdrawn.
-class Keyed final : public Channel {
+/// A key goes on working for a while after it is withdrawn, and a transfer that has begun to move
+/// cannot be stopped.
+class Keyed final : public Channel, public Revocable {
  public:
-  using Channel::Channel;
+  explicit Keyed(PathHost& host) : Channel(host, {.can_store = true}) {}
 
   void start() override { host().accept(); }
   void on_control(std::uint64_t /*argument*/, Bytes /*body*/) override {}
@@ -99,26 +100,32 @@ class Keyed final : public Channel {
     to.put(source.handle);
     return true;
   }
-  void withdraw(Transfer& source, std::uint64_t /*notice*/) override {
+  Withdrawal withdraw(Transfer& source, std::uint64_t /*notice*/) override {
     withdrawn_.push_back(source.handle);
-    host().want_work();
+    host().wake();
+    return Withdrawal::unsure;
   }
   bool still_touches(const Transfer& source) override {
     return network->keys[source.handle] != nullptr;
   }
   void release(Transfer& source) override { network->keys[source.handle] = nullptr; }
 
-  [[nodiscard]] bool can_store() const noexcept override { return true; }
+  bool still_fills(const Batch& batch) override {
+    const Transfer* target = targets_.first();
+    while (target != nullptr && (target->batch != &batch || target->moved == 0)) {
+      target = target->next;
+    }
+    return target != nullptr;
+  }
   [[nodiscard]] bool check(Bytes offer, std::uint64_t /*length*/) const noexcept override {
     return offer.size() == sizeof(std::uint64_t);
   }
-  void fetch(Transfer& target) noexcept override {
-    target.moved = 0;
-    targets_.push(target);
-    host().want_work();
+  void fetch(std::span<Transfer> targets) noexcept override {
+    targets_.push(targets);
+    host().wake();
   }
 
-  bool work() override {
+  Turn work() override {
     std::erase_if(withdrawn_, [](std::uint64_t key) {
       const bool goes = network->one_in(6);
       network->keys[key] = goes ? nullptr : network->keys[key];
@@ -127,11 +134,14 @@ class Keyed final : public Channel {
     if (Transfer* target = targets_.pop()) {
       move_some(*target);
     }
-    return !withdrawn_.empty() || !targets_.empty();
+    return withdrawn_.empty() && targets_.empty() ? Turn::idle : Turn::busy;
   }
 
  private:
   void move_some(Transfer& target) {
+    if (target.abandoned() && target.moved == 0) {
+      return target.owner->fetched(target, {});
+    }
     std::byte* far = network->keys[ByteReader(target.offer).get<std::uint64_t>()];
     if (far == nullptr ||
         (network->fetch_failure_odds != 0 && network->one_in(4 * network->fetch_failure_odds))) {

@@ -4,7 +4,7 @@
 #include <random>
 #include <vector>
 
-#include "core/path/path.h"
+#include "core/path/channel.h"
 #include "tests/core/fake_wire.h"
 
 namespace tensorwire::detail::testing {
@@ -26,8 +26,7 @@ struct Network {
   std::array<FakeTransport, 2> sockets;
   std::array<FakeTransport, 2> fast;
   std::array<bool, 2> revoked{};
-  /// How many revocations each end has posted to the fetching channel.
-  std::array<std::uint64_t, 2> notices{};
+  std::array<NoticeBoard, 2> boards;
   /// The memory that each key of the keyed channel opens. Null once the key has gone.
   std::vector<std::byte*> keys;
   /// A channel other than `stream` fails one slice in this many; 0 for none.

@@ -31,6 +31,8 @@ class Simulation {
         wire.capacity = std::size_t{700} << network_.below(10);
       }
     }
+    // The fake wires give no receipts. Some runs have a peer with none of the features.
+    const Features features = network_.one_in(6) ? 0 : feature::all & ~feature::receipts;
     for (const bool connecting : {false, true}) {
       std::vector<PathChoice> paths = simulated_paths();
       for (PathChoice& path : paths) {
@@ -38,11 +40,12 @@ class Simulation {
         path.refusal = optional && network_.one_in(5) ? "the test rules it out" : "";
       }
       ends[connecting] = std::make_unique<SimulatedEnd>(network_, connecting, std::move(paths),
-                                                        std::uint64_t{1000} << network_.below(12));
+                                                        std::uint64_t{1000} << network_.below(12),
+                                                        connecting ? features : feature::all);
     }
     ends[0]->peer = ends[1].get();
     ends[1]->peer = ends[0].get();
-    // Some runs have only messages, which then take the shortcuts that a put holds up.
+    // Some runs have only messages, which a put then never holds up.
     one_sided_ = !network_.one_in(5);
   }
 
@@ -56,13 +59,17 @@ class Simulation {
       const std::size_t roll = network_.below(1000);
       if (roll < 100) {
         end.write();
-      } else if (roll < 200) {
+      } else if (roll < 180) {
         end.read_descriptor();
+      } else if (roll < 200) {
+        end.read_into();
       } else if (roll < 330) {
         end.answer(false);
       } else if (roll < 640) {
         end.turn();
-      } else if (roll < 970) {
+      } else if (roll < 650) {
+        end.tick();
+      } else if (roll < 940) {
         advance(side, std::size_t{1} << network_.below(20));
       } else if (roll < 990 && hazards_.cancels) {
         end.cancel_something();
@@ -101,6 +108,7 @@ class Simulation {
     for (const auto& end : ends) {
       EXPECT_EQ(end->pending_calls(), 0) << "a call hangs although the peer reads";
       end->check_exposures();
+      end->check_counters();
     }
     ends[network_.below(2)]->close();
     settle();
@@ -137,9 +145,9 @@ class Simulation {
       SCOPED_TRACE("message " + std::to_string(number) + ": " + std::string(to_string(code)));
       if (code == Code::ok && whole && !receiver.closing) {
         EXPECT_TRUE(receiver.described.contains(number));
-      } else if (code == Code::invalid_device || (code == Code::cancelled && whole)) {
+      } else if (code == Code::invalid_device) {
         EXPECT_FALSE(receiver.described.contains(number));
-      } else if (code == Code::discarded) {
+      } else if (code == Code::discarded || sender.withdrawn.contains(number)) {
         EXPECT_FALSE(receiver.read.contains(number));
       }
     }
@@ -158,7 +166,8 @@ class Simulation {
 struct Totals {
   std::size_t reads = 0;
   std::size_t fallbacks = 0;
-  std::map<OpKind, std::size_t> shortcuts;
+  std::size_t withdrawn = 0;
+  std::map<OpKind, std::size_t> ended_at_once;
   std::map<std::pair<OpKind, Code>, std::size_t> outcomes;
 
   std::size_t count(OpKind kind, Code code) { return outcomes[{kind, code}]; }
@@ -173,9 +182,10 @@ Totals simulate(Hazards hazards) {
     simulation.finish();
     for (const auto& end : simulation.ends) {
       totals.reads += end->read.size();
-      totals.fallbacks += end->fallbacks;
-      for (const auto& [kind, count] : end->shortcuts) {
-        totals.shortcuts[kind] += count;
+      totals.fallbacks += end->session().paths().fallbacks();
+      totals.withdrawn += end->withdrawn.size();
+      for (const auto& [kind, count] : end->ended_at_once) {
+        totals.ended_at_once[kind] += count;
       }
       for (const auto& [outcome, count] : end->outcomes) {
         totals.outcomes[outcome] += count;
@@ -188,8 +198,9 @@ Totals simulate(Hazards hazards) {
 TEST(Simulator, MessagesGetsAndPutsArriveWholeAndInOrderUnderAnyDelay) {
   Totals totals = simulate({});
   EXPECT_GT(totals.reads, 30 * seed_count());
-  for (const OpKind kind : {OpKind::write, OpKind::read_descriptor, OpKind::read}) {
-    EXPECT_GT(totals.shortcuts[kind], 0) << name_of(kind);
+  for (const OpKind kind :
+       {OpKind::write, OpKind::read_descriptor, OpKind::read, OpKind::read_into}) {
+    EXPECT_GT(totals.ended_at_once[kind], 0) << name_of(kind);
   }
   EXPECT_GT(totals.count(OpKind::write, Code::discarded), 0);
   EXPECT_GT(totals.count(OpKind::write, Code::invalid_device), 0);
@@ -210,6 +221,14 @@ TEST(Simulator, FailingTransportsAndChannelsLoseAndRepeatNothing) {
 TEST(Simulator, CloseDeliversWhatWasWritten) {
   EXPECT_GT(simulate({.closes = true, .path_failures = true}).count(OpKind::write, Code::closed),
             0);
+}
+
+TEST(Simulator, ACancelEndsOneCallAndAWithdrawnMessageIsNeverRead) {
+  Totals totals = simulate({.cancels = true, .path_failures = true});
+  EXPECT_GT(totals.withdrawn, seed_count());
+  for (const OpKind kind : {OpKind::read, OpKind::read_into, OpKind::get, OpKind::put}) {
+    EXPECT_GT(totals.count(kind, Code::cancelled), seed_count() / 10) << name_of(kind);
+  }
 }
 
 TEST(Simulator, EveryCallEndsOnceUnderCancelsAndAborts) {

@@ -3,8 +3,6 @@
 #include <deque>
 #include <map>
 
-#include "core/session/encoding.h"
-#include "core/session/shortcuts.h"
 #include "tests/core/scripted_peer.h"
 #include "tests/fuzz/target.h"
 
@@ -19,8 +17,8 @@ class Caller final : public ScriptedPeer {
  public:
   using ScriptedPeer::ScriptedPeer;
 
-  struct Call : PlainRequest {
-    using PlainRequest::PlainRequest;
+  struct Attempt : PlainCall {
+    using PlainCall::PlainCall;
 
     std::byte* allocate(std::size_t size) {
       return memory.emplace_back(std::make_unique_for_overwrite<std::byte[]>(size)).get();
@@ -28,24 +26,22 @@ class Caller final : public ScriptedPeer {
 
     std::size_t order = 0;
     bool ended = false;
-    std::stop_source source;
     std::vector<std::unique_ptr<std::byte[]>> memory;
   };
 
-  Call& make_call(OpKind kind) {
-    Call& call = calls_.emplace_back(kind);
+  Attempt& make_call(OpKind kind) {
+    Attempt& call = calls_.emplace_back(kind);
     call.order = calls_.size();
-    call.stop = call.source.get_token();
     return call;
   }
-  Call& start(OpKind kind) {
-    Call& call = make_call(kind);
+  Attempt& start(OpKind kind) {
+    Attempt& call = make_call(kind);
     session.start(call);
     return call;
   }
 
-  void write(std::span<const std::size_t> lengths, std::optional<Device> target, bool shortcut) {
-    Call& call = make_call(OpKind::write);
+  void write(std::span<const std::size_t> lengths, std::optional<Device> target, bool at_once) {
+    Attempt& call = make_call(OpKind::write);
     std::vector<Tensor> tensors;
     for (const std::size_t length : lengths) {
       std::byte* data = call.allocate(length);
@@ -53,18 +49,18 @@ class Caller final : public ScriptedPeer {
       tensors.push_back({.data = data, .length = length, .target = target});
     }
     const Message message{"step", tensors};
-    std::size_t bytes = 0;
-    insist(encode_message(message, call).ok(), "a legal message is taken");
-    if (shortcut && session.try_write(message, bytes)) {
+    if (at_once && session.write_at_once(Outline(message))) {
       complete(call);
     } else {
+      fill_write(call, message);
+      insist(call.status.ok(), "a legal message is taken");
       session.start(call);
     }
   }
 
-  void read_descriptor(bool shortcut) {
-    Call& call = make_call(OpKind::read_descriptor);
-    if (shortcut && session.try_read_descriptor(call.descriptor) == Session::Attempt::done) {
+  void read_descriptor(bool at_once) {
+    Attempt& call = make_call(OpKind::read_descriptor);
+    if (at_once && session.read_descriptor_at_once(call.descriptor)) {
       complete(call);
     } else {
       session.start(call);
@@ -72,7 +68,7 @@ class Caller final : public ScriptedPeer {
   }
 
   /// Reads the oldest descriptor in hand, unless it is too large. With none, the read is a mistake.
-  void read(bool shortcut) {
+  void read(bool at_once) {
     std::size_t total = 0;
     const Descriptor descriptor = in_hand_.empty() ? Descriptor() : in_hand_.front();
     for (const TensorInfo& tensor : descriptor.tensors()) {
@@ -81,16 +77,28 @@ class Caller final : public ScriptedPeer {
     if (total > max_read_bytes) {
       return discard();
     }
-    Call& call = make_call(OpKind::read);
+    Attempt& call = make_call(OpKind::read);
     std::vector<Buffer> buffers;
     for (const TensorInfo& tensor : descriptor.tensors()) {
       buffers.push_back({call.allocate(tensor.length), tensor.length});
     }
     drop_descriptor();
-    insist(encode_buffers(buffers, call).ok(), "legal buffers are taken");
-    if (shortcut && session.try_read(buffers, total)) {
+    if (at_once && session.read_at_once(buffers)) {
       complete(call);
     } else {
+      fill_read(call, buffers);
+      insist(call.status.ok(), "legal buffers are taken");
+      session.start(call);
+    }
+  }
+
+  void read_into(std::size_t length, bool at_once) {
+    Attempt& call = make_call(OpKind::read_into);
+    const std::array buffers{Buffer{call.allocate(length), length}};
+    if (at_once && session.read_into_at_once(buffers, call.descriptor)) {
+      complete(call);
+    } else {
+      fill_read(call, buffers);
       session.start(call);
     }
   }
@@ -108,18 +116,13 @@ class Caller final : public ScriptedPeer {
   void expose(std::size_t size, bool writable) {
     Exposed& exposed = exposed_.emplace_back(
         Exposed{token_of(exposed_.size() + 1, size), writable, std::vector(size, exposed_byte)});
-    Call& call = make_call(OpKind::expose);
-    call.rma.token = exposed.token;
-    call.rma.writable = writable;
-    call.pieces.push_back({exposed.memory.data(), size});
-    session.start(call);
+    session.expose(exposed.token, {exposed.memory.data(), size}, writable);
   }
 
   /// With no exposure of that serial, it is a mistake.
   void revoke(std::uint64_t serial) {
-    Call& call = make_call(OpKind::revoke);
-    call.rma.token =
-        serial - 1 < exposed_.size() ? exposed_[serial - 1].token : token_of(serial, 0);
+    Attempt& call = make_call(OpKind::revoke);
+    call.token = serial - 1 < exposed_.size() ? exposed_[serial - 1].token : token_of(serial, 0);
     session.start(call);
   }
 
@@ -130,32 +133,29 @@ class Caller final : public ScriptedPeer {
 
   /// A get or a put. The ranges are cut to fit the token, as a pipe passes on no others.
   void reach(OpKind kind, const TokenFields& token, std::span<const Range> ranges) {
-    Call& call = make_call(kind);
-    call.rma.token = token;
+    Attempt& call = make_call(kind);
+    std::vector<GetPiece> pieces;
     for (const Range& range : ranges) {
       const std::size_t offset = std::min<std::size_t>(range.offset, token.size);
       if (const auto length = std::min<std::size_t>(range.length, token.size - offset)) {
-        call.pieces.push_back({call.allocate(length), length});
-        std::memset(call.pieces.back().data, 7, length);
-        call.rma.offsets.push_back(offset);
-        call.bytes += length;
+        pieces.push_back({.offset = offset, .data = call.allocate(length), .length = length});
+        std::memset(pieces.back().data, 7, length);
       }
     }
+    fill_one_sided(call, token, pieces);
     session.start(call);
   }
 
   /// `age` counts back from the newest call.
   void cancel(std::size_t age) {
-    if (age < calls_.size()) {
-      calls_[calls_.size() - 1 - age].source.request_stop();
-      ExpiryScan scan({});
-      session.expire(scan);
+    if (age < calls_.size() && !calls_[calls_.size() - 1 - age].ended) {
+      session.give_up(calls_[calls_.size() - 1 - age], Code::cancelled);
     }
   }
 
   /// What a pipe does between two steps of its session.
   void run_callbacks() {
-    for (Request* request : std::exchange(completed, {})) {
+    for (Call* request : std::exchange(completed, {})) {
       if (request->kind == OpKind::read_descriptor && request->status.ok()) {
         check(request->descriptor);
         in_hand_.push_back(std::move(request->descriptor));
@@ -170,7 +170,7 @@ class Caller final : public ScriptedPeer {
     settle();
     run_callbacks();
     insist(session.finished(), "an aborted session finishes");
-    for (const Call& call : calls_) {
+    for (const Attempt& call : calls_) {
       insist(call.ended, "every call ends");
     }
     insist(exposures_ended_ == exposed_.size(), "every exposure ends once");
@@ -179,11 +179,11 @@ class Caller final : public ScriptedPeer {
     }
     insist_escaped(status().message());
     insist_escaped(session.peer_name());
-    for (const Path& path : session.paths()) {
+    for (const Path& path : session.paths().report()) {
       insist_escaped(path.reason);
     }
-    for (const std::string& warning : warnings) {
-      insist_escaped(warning);
+    for (const std::string& line : lines) {
+      insist_escaped(line);
     }
   }
 
@@ -208,17 +208,18 @@ class Caller final : public ScriptedPeer {
            "read-only memory does not change");
   }
 
-  void exposure_ended(RegionEntry* /*region*/) noexcept override { ++exposures_ended_; }
+  void exposure_ended() noexcept override { ++exposures_ended_; }
 
-  void complete(Request& request) noexcept override {
-    auto& call = static_cast<Call&>(request);
+  void complete(Call& request) noexcept override {
+    auto& call = static_cast<Attempt&>(request);
     insist(!std::exchange(call.ended, true), "a call ends once");
-    insist(!call.status.ok() || call.order > std::exchange(last_success_[call.kind], call.order),
+    insist(!call.status.ok() || call.expiry != Code::ok ||
+               call.order > std::exchange(last_success_[call.kind], call.order),
            "calls of one kind succeed in order");
     insist_escaped(call.status.message());
     if (call.kind == OpKind::revoke && call.status.ok()) {
-      insist(call.rma.token.serial - 1 < exposed_.size(), "only an exposure can be revoked");
-      take_back(exposed_[call.rma.token.serial - 1]);
+      insist(call.token.serial - 1 < exposed_.size(), "only an exposure can be revoked");
+      take_back(exposed_[call.token.serial - 1]);
     }
     call.memory.clear();
     completed.push_back(&call);
@@ -255,7 +256,7 @@ class Caller final : public ScriptedPeer {
     }
   }
 
-  std::deque<Call> calls_;
+  std::deque<Attempt> calls_;
   std::deque<Descriptor> in_hand_;
   /// By serial, from 1.
   std::deque<Exposed> exposed_;

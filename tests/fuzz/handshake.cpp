@@ -49,7 +49,7 @@ void run_handshake(ByteReader input) {
   const unsigned options = input.get<std::uint8_t>();
   const std::size_t piece = 1 + input.get<std::uint8_t>();
   const std::unique_ptr<Caller> end = make_greeter(options);
-  const Request& waiter = end->start(OpKind::wait_connected);
+  const Call& waiter = end->start(OpKind::wait_connected);
   end->write(std::array<std::size_t, 1>{3}, {}, false);
   end->read_descriptor(false);
   if ((options & peer_never_reads) != 0) {

@@ -15,6 +15,8 @@ enum SessionOption : std::uint8_t {
   /// Then small tensors too are offered and pulled.
   lacks_inline = 4,
   has_small_window = 8,
+  has_features = 16,
+  traces = 32,
 };
 
 /// Keeps a run short, however many large steps it has.
@@ -23,14 +25,18 @@ constexpr std::size_t max_run_bytes = std::size_t{8} << 20;
 struct SessionRun {
   SessionRun(ByteReader operands, unsigned options)
       : input(operands),
-        end({.window = (options & has_small_window) != 0 ? 1024 : limits::eager_allowance_bytes},
+        end({.window = (options & has_small_window) != 0 ? 1024 : limits::eager_allowance_bytes,
+             .features = feature::all,
+             .tracing = (options & traces) != 0},
             mask_of(PathId::tcp) | mask_of(PathId::stream) |
                 ((options & lacks_inline) != 0 ? 0 : mask_of(PathId::inlined)) |
                 ((options & has_fast_transport) != 0 ? mask_of(PathId::shm) : 0) |
                 ((options & has_copying_channel) != 0 ? mask_of(PathId::cma) : 0)) {
-    end.feed_hello(1, 1, (options & has_small_window) != 0 ? small_window : "");
+    end.feed_hello(1, 1,
+                   std::string((options & has_small_window) != 0 ? small_window : "") +
+                       std::string((options & has_features) != 0 ? all_features : ""));
     end.feed_verdicts();
-    insist(end.session.phase() == Session::Phase::open, "the handshake succeeds");
+    insist(end.session.phase() == Phase::open, "the handshake succeeds");
   }
 
   std::uint8_t byte() { return input.get<std::uint8_t>(); }
@@ -79,6 +85,11 @@ struct SessionRun {
     end.write(lengths, (how & 8) != 0 ? target : std::nullopt, (how & 4) != 0);
   }
 
+  void read_into() {
+    const std::size_t length = size();
+    end.read_into(length, flag());
+  }
+
   void expose() {
     const std::size_t length = std::max<std::size_t>(size(), 1);
     end.expose(length, flag());
@@ -100,6 +111,7 @@ struct SessionRun {
 
   /// A second field for the credit, which overrides the first.
   static constexpr std::string_view small_window{"\2\0\x08\0\0\4\0\0\0\0\0\0", 12};
+  static constexpr std::string_view all_features{"\6\0\4\0\xff\0\0\0", 8};
 
   ByteReader input;
   Caller end;
@@ -127,6 +139,7 @@ constexpr auto steps = std::to_array<Step>({
     {'w', [](SessionRun& run) { run.write(); }},
     {'d', [](SessionRun& run) { run.end.read_descriptor(run.flag()); }},
     {'r', [](SessionRun& run) { run.end.read(run.flag()); }},
+    {'n', [](SessionRun& run) { run.read_into(); }},
     {'i', [](SessionRun& run) { run.end.discard(); }},
     {'e', [](SessionRun& run) { run.expose(); }},
     {'v', [](SessionRun& run) { run.end.revoke(run.byte() % 8); }},
@@ -137,6 +150,7 @@ constexpr auto steps = std::to_array<Step>({
     {'a', [](SessionRun& run) { run.end.session.abort(Code::cancelled, "it was aborted"); }},
     // The loop.
     {',', [](SessionRun& run) { run.end.turn(); }},
+    {'t', [](SessionRun& run) { run.end.session.tick(); }},
     {';', [](SessionRun& run) { run.end.session.flush(); }},
     {'.', [](SessionRun& run) { run.end.settle(); }},
 });
@@ -217,6 +231,15 @@ std::vector<std::string> session_seeds() {
       // Puts out: with a write behind, pulled, refused, and cancelled.
       "0 " + by_stream + "p 1 64 2 0 9 20 9 w 1 9 . F 3 0 0 0 0 0 . p 1 64 1 0 9 . x 0",
       "4 " + by_stream + "p 1 64 1 0 9 . F 5 9 0 0 [ q0 q9 ] 0 . " + revoked + "F 3 0 16 0 0 0 c .",
+      // Reads that know their buffers: posted, at once, and misfitting.
+      "48 n 3 0 " + plain + ". " + plain + "n 4 1 n 3 1 .",
+      // Withdrawn by the peer: unasked, given, and under way; and given up here.
+      "18 " + copied + ". F 21 0 0 0 0 0 " + copied + "d 0 . F 21 0 0 1 0 0 . r 0 .",
+      "48 M 3 1 [ 0 0 0 0 q9 0 9 8 q0 ] 0 n 9 0 . F 2 9 0 0 0 4 . t F 21 0 0 0 0 0 F 2 9 1 0 0 0 .",
+      "16 M 3 1 [ 0 0 0 0 q9 0 9 8 q0 ] 0 n 9 0 . F 2 9 0 0 0 4 . x 0 F 2 9 0 0 0 5 .",
+      // Withdrawn here: unfetched, reported on, and with no word from the peer.
+      "20 w 1 9 . F 22 0 0 0 [ q4 ] 0 . t x 0 F 5 9 0 0 [ q0 q9 ] 0 . F 3 0 6 0 0 0 . c .",
+      "22 w 1 9 . x 0 x 0 F 7 0 0 0 [ 0 0 0 0 ] 0 F 22 9 1 5 0 0 F 3 0 0 0 0 0 .",
       // Onto a fast transport, and back to the socket.
       "1 F 9 2 0 0 0 0 w 1 9 T 1 " + plain + ". X . T 0 F 10 2 0 20 0 0 " + plain + ". d 0 r 0",
   };

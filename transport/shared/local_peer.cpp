@@ -54,7 +54,7 @@ struct LocalPeer::Proof {
 
 struct alignas(64) LocalPeer::Words {
   std::atomic<std::uint32_t> revoked;
-  std::atomic<std::uint64_t> notices;
+  NoticeBoard board;
 };
 
 struct LocalPeer::Page {
@@ -93,7 +93,7 @@ void LocalPeer::invite() {
     return;
   }
   token_ = *token;
-  if (SocketTransport& first = host().io().socket(); first.is_unix()) {
+  if (SocketTransport& first = *host().io().socket; first.is_unix()) {
     Fd theirs;
     if (!open_socket_pair(SOCK_SEQPACKET, socket_, theirs)) {
       return give_up("make a Unix socket", errno);
@@ -117,7 +117,7 @@ void LocalPeer::dial(Bytes invitation) {
   if (!reader.ok()) {
     return host().fault().breach("its invitation is cut short");
   }
-  if (SocketTransport& first = host().io().socket(); first.is_unix()) {
+  if (SocketTransport& first = *host().io().socket; first.is_unix()) {
     socket_ = first.take_attached();
     int type = 0;
     socklen_t length = sizeof type;
@@ -207,12 +207,12 @@ void LocalPeer::finish() {
 }
 
 LocalPeer::Proof LocalPeer::own_proof() const {
-  const Fd& first = host().io().socket().fd();
+  const Fd& first = host().io().socket->fd();
   return {token_, own_end(first), peer_end(first), 0};
 }
 
 bool LocalPeer::believe(const Proof& proof, pid_t pid) {
-  const SocketTransport& first = host().io().socket();
+  const SocketTransport& first = *host().io().socket;
   const Proof own = own_proof();
   if (proof.token != token_) {
     host().refuse("the peer did not prove itself on the Unix socket");
@@ -293,13 +293,7 @@ void LocalPeer::stop() noexcept {
   }
 }
 
-void LocalPeer::post_notice(std::uint64_t notice) const noexcept {
-  words(host().connecting()).notices.exchange(notice);
-}
-
-std::uint64_t LocalPeer::peer_notices() const noexcept {
-  return words(!host().connecting()).notices.fetch_or(0);
-}
+NoticeBoard& LocalPeer::board(bool connecting) const noexcept { return words(connecting).board; }
 
 bool LocalPeer::revoked() const noexcept {
   // Not a plain load, which the copy's own loads could pass.

@@ -4,7 +4,7 @@
 #include <functional>
 #include <optional>
 
-#include "core/path/path.h"
+#include "core/path/channel.h"
 #include "core/path/pipe_io.h"
 #include "platform/mapping.h"
 #include "platform/socket.h"
@@ -49,9 +49,8 @@ class LocalPeer final : public PathInstance {
   /// Whether the peer has taken back all that it offered. Asked after a copy from its memory, a
   /// false answer shows that the copy is good.
   [[nodiscard]] bool revoked() const noexcept;
-  /// The same for single exposures: the number of the last revocation that concerned this host.
-  void post_notice(std::uint64_t notice) const noexcept;
-  [[nodiscard]] std::uint64_t peer_notices() const noexcept;
+  /// The same for single offers: the board of the end that dialled, or of the other.
+  [[nodiscard]] NoticeBoard& board(bool connecting) const noexcept;
 
  private:
   struct Packet;

@@ -42,9 +42,9 @@ constexpr Duration rest_time = std::chrono::milliseconds(500);
 
 constexpr std::size_t most_page_bytes = std::size_t{64} << 10;
 
-class Shm final : public PathInstance, private Transport {
+class Shm final : public TransportPath, private Transport {
  public:
-  explicit Shm(PathHost& host) : PathInstance(host), local_peer_(LocalPeer::of(host)) {
+  explicit Shm(PathHost& host) : TransportPath(host), local_peer_(LocalPeer::of(host)) {
     set_arrives_unaided();
   }
   ~Shm() override { local_peer_.set_handler(PathId::shm, nullptr); }
@@ -69,7 +69,7 @@ class Shm final : public PathInstance, private Transport {
   }
 
   using PathInstance::arm;
-  Transport* as_transport() noexcept override { return this; }
+  Transport& transport() noexcept override { return *this; }
 
  private:
   void create() {

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <span>
 
-#include "core/path/heartbeat.h"
 #include "platform/fd.h"
+#include "platform/heartbeat.h"
 #include "tensorwire/message.h"
 
 namespace tensorwire::detail {

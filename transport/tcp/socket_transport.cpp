@@ -105,7 +105,7 @@ class StreamSocket final : public SocketTransport {
     if (read_again_at_ != TimePoint() && Clock::now() >= read_again_at_) {
       read_again_at_ = {};
     }
-    may_read_ = may_read_ || (polled_directly_ && read_again_at_ == TimePoint());
+    set_may_read(may_read() || (polled_directly_ && read_again_at_ == TimePoint()));
     may_write_ = may_write_ || polled_directly_ || was_direct;
     if (muted_ && !polled_directly_ && !broken_) [[unlikely]] {
       muted_ = false;
@@ -141,7 +141,7 @@ class StreamSocket final : public SocketTransport {
 
  private:
   void on_ready(Events events) {
-    may_read_ = may_read_ || events.read;
+    set_may_read(may_read() || events.read);
     may_write_ = may_write_ || events.write;
     broken_ = broken_ || events.broken;
     if (events.write && !broken_) {
@@ -195,14 +195,14 @@ class StreamSocket final : public SocketTransport {
 
   std::size_t read_more(std::byte* to, std::size_t size) override {
     std::size_t done = take_buffered(to, size);
-    while (done < size && (may_read_ || broken_) && failure().ok()) {
+    while (done < size && may_read() && failure().ok()) {
       const std::size_t direct = size - done > max_copied_bytes ? size - done : 0;
       read_ahead_ = direct != 0 ? least_read_ahead : read_ahead_;
       std::byte* ahead = in_.room(read_ahead_);
       const std::array<iovec, 2> parts{{{to + done, direct}, {ahead, read_ahead_}}};
       const std::size_t count = receive(std::span(parts).subspan(direct != 0 ? 0 : 1));
-      may_read_ = count == direct + read_ahead_;
-      if (may_read_ && direct == 0) {
+      set_may_read(count == direct + read_ahead_ || broken_);
+      if (may_read() && direct == 0) {
         read_ahead_ = std::min(4 * read_ahead_, buffer_bytes);
       }
       if (count + min_awaited_bytes <= direct) {
@@ -235,7 +235,6 @@ class StreamSocket final : public SocketTransport {
   const bool is_unix_;
   Watcher watcher_;
   /// False after a call that found nothing to do, until the next poll or event.
-  bool may_read_ = false;
   bool may_write_ = true;
   /// If not, only the reactor tells of room to write.
   bool polled_directly_ = false;

@@ -1,6 +1,7 @@
 // Puts a pipe's frames on a rail: at first, and again after they have had to leave one. The
 // dialling end proposes a rail and gives its ring; the other answers with its own, or with nothing.
 
+#include "core/path/path_set.h"
 #include "transport/shared/rails/rails.h"
 #include "transport/shared/rails/rdma_paths.h"
 #include "transport/verbs/write_ring.h"
@@ -14,15 +15,15 @@ struct RingEnd {
   std::uint32_t rail;
 };
 
-class VerbsTransport final : public PathInstance, private RailUser {
+class VerbsTransport final : public TransportPath, private RailUser {
  public:
-  explicit VerbsTransport(PathHost& host) : PathInstance(host), rails_(Rails::of(host)) {
+  explicit VerbsTransport(PathHost& host) : TransportPath(host), rails_(Rails::of(host)) {
     rails_.add(*this);
   }
   ~VerbsTransport() override { rails_.remove(*this); }
 
   void start() override {
-    if (host().works(PathId::shm)) {
+    if (host().paths().usable(PathId::shm)) {
       host().refuse("shm is faster");
     } else if (host().connecting()) {
       propose();
@@ -49,7 +50,7 @@ class VerbsTransport final : public PathInstance, private RailUser {
     }
   }
 
-  Transport* as_transport() noexcept override { return &ring_; }
+  Transport& transport() noexcept override { return ring_; }
 
  private:
   enum class State : std::uint8_t { idle, proposed, carrying };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "channels/ring_queue.h"
 #include "core/base/queue.h"
 #include "core/wire/transport.h"
 #include "transport/shared/rails/rail.h"
@@ -61,7 +62,7 @@ class WriteRing : public Transport {
   std::uint64_t posted_ = 0;
   std::uint64_t freed_ = 0;
   /// The lengths of the packets between `freed_` and `posted_`.
-  Ring<std::uint32_t> unacknowledged_;
+  RingQueue<std::uint32_t> unacknowledged_;
   std::uint64_t last_request_ = 0;
   std::uint64_t last_mark_ = 0;
 
@@ -69,7 +70,7 @@ class WriteRing : public Transport {
   std::uint64_t arrived_ = 0;
   std::uint64_t taken_ = 0;
   std::uint64_t acknowledged_ = 0;
-  Ring<std::uint32_t> untaken_;
+  RingQueue<std::uint32_t> untaken_;
   /// The length of the packet that is being read, or 0.
   std::uint32_t current_ = 0;
   std::uint32_t packets_to_acknowledge_ = 0;

@@ -24,7 +24,10 @@ constexpr std::uint64_t in_region = ~std::uint64_t{0};
 /// Only memory that the library allocated is exported. The user may free any other at will, and a
 /// handle to it would open its whole allocation. Nor is a region that has been exposed, since a
 /// handle lets the peer write to it for good.
-class CudaIpc final : public GpuChannel, private SlotSender::Medium, private SlotReceiver::Medium {
+class CudaIpc final : public GpuChannel,
+                      public Revocable,
+                      private SlotSender::Medium,
+                      private SlotReceiver::Medium {
  public:
   explicit CudaIpc(PathHost& host)
       : GpuChannel(host),
@@ -67,7 +70,7 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
     }
   }
 
-  bool work() override {
+  Turn work() override {
     while (Transfer* target = next_fetch()) {
       begin(*target);
     }
@@ -78,16 +81,15 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
       return host().fault().status();
     });
     imports_.report();
-    return sender_.work() || receiving;
+    return sender_.work() || receiving ? Turn::busy : Turn::idle;
   }
 
   void stop() noexcept override {
     GpuChannel::stop();
     receiver_.stop();
   }
-  [[nodiscard]] bool reads_sources() const noexcept override { return sender_.is_copying(); }
 
-  bool still_fills(const Request& request) override { return copier_.fills(request); }
+  bool still_fills(const Batch& batch) override { return copier_.fills(batch); }
 
   // The sender's side.
 
@@ -112,8 +114,9 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
   }
 
   bool share(Transfer& source, ByteBuffer& to) override { return offer(source, to); }
-  void withdraw(Transfer& source, std::uint64_t /*notice*/) override {
+  Withdrawal withdraw(Transfer& source, std::uint64_t /*notice*/) override {
     sender_.withdraw(source.handle);
+    return Withdrawal::unsure;
   }
   bool still_touches(const Transfer& source) override { return sender_.still_reads(source.handle); }
 
@@ -200,7 +203,7 @@ class CudaIpc final : public GpuChannel, private SlotSender::Medium, private Slo
       return part.owner->fetched(part, host().fault().status());
     }
     copier_.add(part, memory.data + place.offset + part.offset, part.device.index, *import);
-    host().want_work();
+    host().wake();
   }
 
   LocalPeer& local_peer_;

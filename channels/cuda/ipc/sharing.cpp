@@ -27,20 +27,16 @@ Parting::~Parting() {
 }
 
 std::optional<DevicePlace> Exports::offer(const RegionMemory& region, const std::byte* data) {
-  auto entry = regions_.find(region.id);
-  if (entry == regions_.end()) {
+  if (!regions_.contains(region.id)) {
     const Result<gpu::IpcHandle> handle = make_room()
                                               ? gpu::export_memory(region.device.index, region.data)
                                               : Status(Code::unreachable, "");
     if (!handle) {
       return std::nullopt;
     }
-    entry = regions_.emplace(region.id, Export{region.device_memory, {++last_label_, 0, *handle}})
-                .first;
+    regions_.add(region.id, {region.device_memory, {++last_label_, 0, *handle}});
   }
-  ++entry->second.offers;
-  entry->second.last_use = ++uses_;
-  DevicePlace place = entry->second.place;
+  DevicePlace place = regions_.use(region.id).place;
   place.offset = static_cast<std::uint64_t>(data - region.data);
   return place;
 }
@@ -50,28 +46,17 @@ bool Exports::make_room() {
   if (regions_.size() + closing_.size() < max_exports) {
     return true;
   }
-  const auto oldest =
-      std::min_element(regions_.begin(), regions_.end(), [](auto& one, auto& other) {
-        return std::pair(one.second.offers != 0, one.second.last_use) <
-               std::pair(other.second.offers != 0, other.second.last_use);
-      });
-  if (closing_.empty() && oldest->second.offers == 0) {
-    close(oldest);
+  if (closing_.empty()) {
+    close(regions_.evict());
   }
   return false;
 }
 
-void Exports::forget(const RegionMemory& region) {
-  if (const auto entry = regions_.find(region.id); entry != regions_.end()) {
-    close(entry);
+void Exports::close(const std::optional<Export>& gone) {
+  if (gone) {
+    closing_.emplace(gone->place.label, gone->memory);
+    host_.send(share_close, bytes_of(gone->place.label));
   }
-}
-
-void Exports::close(std::map<std::uint64_t, Export>::iterator entry) {
-  const std::uint64_t label = entry->second.place.label;
-  closing_.emplace(label, entry->second.memory);
-  regions_.erase(entry);
-  host_.send(share_close, bytes_of(label));
 }
 
 Result<const Exports::Arena*> Exports::arena(int device, std::size_t size) {
@@ -121,7 +106,7 @@ void Imports::on_close(std::uint64_t label) {
     entry = open_.erase(entry);
   }
   closing_.emplace_back(label, notice);
-  host_.want_work();
+  host_.wake();
 }
 
 void Imports::report() {

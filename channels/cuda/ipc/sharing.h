@@ -4,6 +4,8 @@
 #include <optional>
 
 #include "channels/cuda/poll_timer.h"
+#include "channels/export_cache.h"
+#include "core/path/region_table.h"
 #include "platform/gpu.h"
 
 // Device memory that two processes share. An allocation must not be freed while it is imported, so
@@ -41,8 +43,8 @@ class Exports {
 
   /// Empty if the region cannot be exported just now. Otherwise `release` must follow.
   std::optional<DevicePlace> offer(const RegionMemory& region, const std::byte* data);
-  void release(const RegionMemory& region) { --regions_.at(region.id).offers; }
-  void forget(const RegionMemory& region);
+  void release(const RegionMemory& region) { regions_.release(region.id); }
+  void forget(const RegionMemory& region) { close(regions_.remove(region.id)); }
   void on_closed(std::uint64_t label) { closing_.erase(label); }
 
   struct Arena {
@@ -54,28 +56,24 @@ class Exports {
 
   /// Whether the peer can have nothing open.
   [[nodiscard]] bool empty() const noexcept {
-    return regions_.empty() && closing_.empty() && arenas_.empty();
+    return regions_.size() == 0 && closing_.empty() && arenas_.empty();
   }
 
  private:
   struct Export {
     std::shared_ptr<std::byte> memory;
     DevicePlace place;
-    std::size_t offers = 0;
-    std::uint64_t last_use = 0;
   };
 
   bool make_room();
-  void close(std::map<std::uint64_t, Export>::iterator entry);
+  void close(const std::optional<Export>& gone);
 
   PathHost& host_;
-  /// By region.
-  std::map<std::uint64_t, Export> regions_;
+  ExportCache<Export> regions_;
   /// By label.
   std::map<std::uint64_t, std::shared_ptr<std::byte>> closing_;
   std::map<int, Arena> arenas_;
   std::uint64_t last_label_ = 0;
-  std::uint64_t uses_ = 0;
 };
 
 class Imports {

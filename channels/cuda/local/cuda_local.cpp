@@ -1,8 +1,8 @@
 #include "channels/cuda/device_copier.h"
 #include "channels/cuda/gpu_channel.h"
 #include "channels/cuda/gpu_paths.h"
+#include "channels/handle_table.h"
 #include "channels/process_registry.h"
-#include "core/base/handle_table.h"
 
 namespace tensorwire::detail {
 namespace {
@@ -33,20 +33,18 @@ class CudaLocal final : public GpuChannel {
     }
     stopped_ = true;
     GpuChannel::stop();
+    if (is_read_by_peer()) {
+      host().wake();
+    }
   }
 
-  [[nodiscard]] bool reads_sources() const noexcept override {
-    const std::lock_guard lock(trial_.own().mutex);
-    std::erase_if(trial_.own().copies, [](const auto& entry) { return entry.second->is_idle(); });
-    return !trial_.own().copies.empty();
-  }
+  bool still_fills(const Batch& batch) override { return copier_.fills(batch); }
 
-  bool still_fills(const Request& request) override { return copier_.fills(request); }
-
-  bool work() override {
+  Turn work() override {
     start_copies();
     // A copy that began before a revocation is good: the sender waits for it.
-    return copier_.collect([] { return Status(); }) || (stopped_ && reads_sources());
+    const bool copying = copier_.collect([] { return Status(); });
+    return copying || (stopped_ && is_read_by_peer()) ? Turn::busy : Turn::idle;
   }
 
   [[nodiscard]] Fit fit(const Piece& source) const noexcept override {
@@ -70,6 +68,12 @@ class CudaLocal final : public GpuChannel {
   }
 
  private:
+  [[nodiscard]] bool is_read_by_peer() const noexcept {
+    const std::lock_guard lock(trial_.own().mutex);
+    std::erase_if(trial_.own().copies, [](const auto& entry) { return entry.second->is_idle(); });
+    return !trial_.own().copies.empty();
+  }
+
   void start_copies() {
     Transfer* target = next_fetch();
     if (target == nullptr) {

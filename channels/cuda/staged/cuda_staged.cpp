@@ -9,7 +9,10 @@ namespace tensorwire::detail {
 namespace {
 
 /// Each filled slot is offered by a host channel, as a host tensor would be.
-class Staged final : public GpuChannel, private SlotSender::Medium, private SlotReceiver::Medium {
+class Staged final : public GpuChannel,
+                     public Revocable,
+                     private SlotSender::Medium,
+                     private SlotReceiver::Medium {
  public:
   explicit Staged(PathHost& host)
       : GpuChannel(host),
@@ -32,18 +35,17 @@ class Staged final : public GpuChannel, private SlotSender::Medium, private Slot
     }
   }
 
-  bool work() override {
+  Turn work() override {
     while (Transfer* target = next_fetch()) {
       receiver_.fetch(*target);
     }
-    return sender_.work();
+    return sender_.work() ? Turn::busy : Turn::idle;
   }
 
   void stop() noexcept override {
     GpuChannel::stop();
     receiver_.stop();
   }
-  [[nodiscard]] bool reads_sources() const noexcept override { return sender_.is_copying(); }
 
   [[nodiscard]] Fit fit(const Piece& source) const noexcept override {
     return source.device.type == DeviceType::cuda ? Fit::copied : Fit::unable;
@@ -54,8 +56,9 @@ class Staged final : public GpuChannel, private SlotSender::Medium, private Slot
     return true;
   }
   bool share(Transfer& source, ByteBuffer& to) override { return offer(source, to); }
-  void withdraw(Transfer& source, std::uint64_t /*notice*/) override {
+  Withdrawal withdraw(Transfer& source, std::uint64_t /*notice*/) override {
     sender_.withdraw(source.handle);
+    return Withdrawal::unsure;
   }
   bool still_touches(const Transfer& source) override { return sender_.still_reads(source.handle); }
   void release(Transfer& source) override { sender_.release(source.handle); }
@@ -102,7 +105,7 @@ class Staged final : public GpuChannel, private SlotSender::Medium, private Slot
     ByteReader reader(way);
     const Route route = read_route(reader);
     return reader.finished() && host().paths().check(route, length) &&
-           !host().paths().channel(route.channel)->is_for_devices();
+           !host().paths().channel(route.channel)->traits.for_devices;
   }
 
   void fetch_part(Transfer& part, Bytes way) override {
@@ -110,7 +113,7 @@ class Staged final : public GpuChannel, private SlotSender::Medium, private Slot
     const Route route = read_route(reader);
     part.channel = route.channel;
     part.offer = route.offer;
-    host().paths().fetch(part);
+    host().paths().fetch({&part, 1});
   }
 
   std::array<Slot, slot_count> slots_;

@@ -60,7 +60,10 @@ bool Rails::poll(Rail& rail) {
   return rail.queue().poll(completions);
 }
 
-bool Rails::poll() {
+Turn Rails::work() {
+  if (host().fault()) {
+    return Turn::idle;
+  }
   bool worked = false;
   bool failed = false;
   for (const std::unique_ptr<Rail>& rail : rails_) {
@@ -74,14 +77,14 @@ bool Rails::poll() {
     follow_plan();
     worked = true;
   }
-  return worked;
+  return worked ? Turn::busy : Turn::watching;
 }
 
 bool Rails::arm() {
   for (const std::unique_ptr<Rail>& rail : rails_) {
     rail->queue().arm();
   }
-  return !poll();
+  return work() != Turn::busy;
 }
 
 bool Rails::remove_failed() {

@@ -36,7 +36,7 @@ class Rails final : public PathInstance, private PortObserver {
 
   void start() override;
   void on_control(std::uint64_t argument, Bytes body) override;
-  bool poll() override;
+  Turn work() override;
   bool arm() override;
   void stop() noexcept override;
 

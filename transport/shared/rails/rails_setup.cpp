@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/path/path_set.h"
 #include "platform/socket.h"
 #include "transport/shared/rails/rails.h"
 
@@ -26,7 +27,7 @@ constexpr std::size_t max_setback_bytes = 600;
 
 void Rails::start() {
   // On one host, RDMA is slower than shared memory, and costs milliseconds to set up.
-  const bool wanted = !host().works(PathId::shm) || host().named();
+  const bool wanted = !host().paths().usable(PathId::shm) || host().named();
   host().send(rail_greeting, bytes_of(static_cast<std::uint8_t>(wanted)));
 }
 
@@ -54,13 +55,13 @@ void Rails::on_control(std::uint64_t argument, Bytes body) {
 }
 
 std::vector<Port> Rails::query_ports() const {
-  const TcpEnd end = own_end(host().io().socket().fd());
+  const TcpEnd end = own_end(host().io().socket->fd());
   const bool ipv4 = end == TcpEnd{} || PortAddress{.gid = end.address}.is_ipv4();
   return fabric_.ports(host().io().options().rdma, ipv4);
 }
 
 void Rails::on_greeting(bool peer_wants) {
-  if (!peer_wants && host().works(PathId::shm) && !host().named()) {
+  if (!peer_wants && host().paths().usable(PathId::shm) && !host().named()) {
     return host().refuse("shm is faster");
   }
   fresh_ports_ = query_ports();
@@ -76,7 +77,7 @@ void Rails::on_greeting(bool peer_wants) {
     return host().refuse("no RDMA port is usable" + setbacks_);
   }
   setbacks_.clear();
-  host().want_polls();
+  host().wake();
   timer_.emplace(host().io().loop().reactor(), [this] {
     plan_due_ = true;
     host().io().activate();
@@ -97,7 +98,7 @@ void Rails::on_ports(Bytes body) {
   plan_.make(own_ports_, peer_ports_, host().io().options().rdma);
   // A search that fails must leave the pipe time to connect without it.
   const TimePoint now = Clock::now();
-  decide_by_ = now + std::min(search_time, (host().io().connect_deadline() - now) / 2);
+  decide_by_ = now + std::min(search_time, (host().io().connect_deadline - now) / 2);
   follow_plan();
 }
 

@@ -1,4 +1,4 @@
-#include "core/path/heartbeat.h"
+#include "platform/heartbeat.h"
 
 #include <poll.h>
 

@@ -1,0 +1,144 @@
+#include "core/wire/encoding.h"
+
+#include "core/wire/layout.h"
+#include "platform/error.h"
+
+namespace tensorwire::detail {
+namespace {
+
+Status past_limit(std::string_view what, std::size_t count, std::size_t limit) noexcept {
+  return error(Code::resource_exhausted, "{} is {}, past the limit of {}", what, count, limit);
+}
+
+struct ByteCounter {
+  std::size_t& size;
+
+  void append(Bytes bytes) const noexcept { size += bytes.size(); }
+  template <Plain T>
+  void put(const T& /*value*/) const noexcept {
+    size += sizeof(T);
+  }
+};
+
+/// Gives their bits.
+template <typename Sink>
+std::uint8_t put_fields(const Tensor& tensor, Sink&& to) noexcept {
+  std::uint8_t fields = 0;
+  const auto put_device = [&](Field field, Device device) {
+    fields |= field;
+    to.put(device.type);
+    to.put(device.index);
+  };
+  if (!tensor.name.empty()) {
+    fields |= has_name;
+    to.put(static_cast<std::uint16_t>(tensor.name.size()));
+    to.append(tensor.name);
+  }
+  if (tensor.dtype) {
+    fields |= has_dtype;
+    to.put(*tensor.dtype);
+  }
+  if (tensor.shape) {
+    fields |= has_shape;
+    to.put(static_cast<std::uint8_t>(tensor.shape->size()));
+    to.append({tensor.shape->data(), tensor.shape->size_bytes()});
+  }
+  if (tensor.device != Device{}) {
+    put_device(has_source, tensor.device);
+  }
+  if (tensor.target) {
+    put_device(has_target, *tensor.target);
+  }
+  return fields;
+}
+
+Status check_fields(const Tensor& tensor, std::size_t index) {
+  if (tensor.name.size() > limits::max_name_bytes) {
+    return past_limit(fmt::format("the length of tensor {}'s name", index), tensor.name.size(),
+                      limits::max_name_bytes);
+  }
+  if (tensor.shape && tensor.shape->size() > limits::max_dimensions) {
+    return past_limit(fmt::format("the number of tensor {}'s dimensions", index),
+                      tensor.shape->size(), limits::max_dimensions);
+  }
+  if (const std::string fault = find_layout_fault(tensor.length, tensor.dtype, tensor.shape);
+      !fault.empty()) {
+    return error(Code::invalid_argument, "tensor {}{}: {}", index,
+                 tensor.name.empty() ? "" : " (\"" + escape(tensor.name) + "\")", fault);
+  }
+  if (tensor.target && !is_well_formed(*tensor.target)) {
+    return error(Code::invalid_device, "tensor {} targets {}, which is not a device", index,
+                 to_string(*tensor.target));
+  }
+  return {};
+}
+
+}  // namespace
+
+Status check_memory(const Buffer& memory, std::string_view noun, std::size_t index) noexcept {
+  if (!is_well_formed(memory.device)) {
+    return unless_out_of_memory([&] {
+      return error(Code::invalid_device, "{} {} is on {}, which is not a device", noun, index,
+                   to_string(memory.device));
+    });
+  }
+  if (memory.data == nullptr && memory.length != 0) {
+    return error(Code::invalid_argument, "{} {} has {} bytes but null data", noun, index,
+                 memory.length);
+  }
+  if (memory.device.type == DeviceType::cpu && memory.stream != nullptr) {
+    return error(Code::invalid_argument, "{} {} has a stream, but its device is cpu", noun, index);
+  }
+  return {};
+}
+
+void Outline::refuse_whole() noexcept {
+  if (message.tensors.size() > limits::max_tensors) {
+    status = past_limit("the number of tensors", message.tensors.size(), limits::max_tensors);
+  } else if (message.metadata.size() > limits::max_metadata_bytes) {
+    status =
+        past_limit("the metadata's length", message.metadata.size(), limits::max_metadata_bytes);
+  } else {
+    status = error(Code::invalid_argument, "the metadata has a length but null data");
+  }
+}
+
+bool Outline::measure_fields(const Tensor& tensor) noexcept try {
+  const auto index = static_cast<std::size_t>(&tensor - message.tensors.data());
+  const auto refuse = [this](Status why) {
+    status = std::move(why);
+    return false;
+  };
+  has_fields_ = true;
+  if (!is_plain_host_memory(tensor)) {
+    const Buffer memory{const_cast<void*>(tensor.data), tensor.length, tensor.device,
+                        tensor.stream};
+    if (Status fault = check_memory(memory, "tensor", index); !fault) {
+      return refuse(fault);
+    }
+  }
+  if (tensor.length > max_message_bytes - tensor_bytes) {
+    return refuse(error(Code::invalid_argument,
+                        "tensor {} claims {} bytes, more than memory can hold", index,
+                        tensor.length));
+  }
+  if (Status fault = check_fields(tensor, index); !fault) {
+    return refuse(fault);
+  }
+  uses_devices |= tensor.device != Device{} || tensor.target.value_or(Device{}) != Device{};
+  put_fields(tensor, ByteCounter{head_bytes});
+  return head_bytes <= limits::max_descriptor_bytes ||
+         refuse(past_limit(fmt::format("the descriptor's length up to tensor {}", index),
+                           head_bytes, limits::max_descriptor_bytes));
+} catch (const std::bad_alloc&) {
+  status = out_of_memory();
+  return false;
+}
+
+std::byte* Outline::encode_fields(const Tensor& tensor, std::byte* to) noexcept {
+  ByteCursor rest{to + 1};
+  *to = std::byte{put_fields(tensor, rest)};
+  return rest.next;
+}
+
+}  // namespace tensorwire::detail
