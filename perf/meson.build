@@ -81,3 +81,5 @@ tensorwire_command = executable(
   install: true,
   install_rpath: command_rpath,
 )
+
+subdir('budgets')
