@@ -54,6 +54,10 @@ prepare_comparison() {
   configure_release -Dcompare=enabled
   ninja -C "$release" perf/compare/compare-{bare,tensorpipe,tensorwire,ucx}
   compare_command+=(--programs "$release/perf/compare")
+  if [[ -z ${DEV_BRIEF:-} ]] && grep -qE '^(shm|tcp)-' <<<"$rows" && have_releases; then
+    build_baseline
+    compare_command+=(--release "$baseline")
+  fi
   if find_recent_ucx; then
     compare_command+=(--ucx-prefix "$recent_ucx")
   fi

@@ -1,5 +1,6 @@
 """Measures Tensorwire beside UCX, TensorPipe and the host's bare limits, in interleaved rounds.
 
+The shm- and tcp- rows also have the last release, given git history and no DEV_BRIEF.
 The python- rows put its Python package beside gloo, pyzmq and multiprocessing.Pipe, and the
 rpc- rows its backend for torch.distributed.rpc beside the stock one.
 The status is 1 if a contestant failed. A missed target does not change it.
@@ -12,7 +13,13 @@ from pathlib import Path
 
 from .charts import charts
 from .checkpoint import with_file
-from .contestants import Interpreter, find_contestants, python_contestants, rpc_contestants
+from .contestants import (
+    Interpreter,
+    find_contestants,
+    python_contestants,
+    release_contestants,
+    rpc_contestants,
+)
 from .measure import Options, measure, say
 from .results import Results
 from .rows import CHECKPOINT_ROW, ROWS
@@ -56,6 +63,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--list", action="store_true", help="list the rows")
     # What ./dev has built, installed and arranged.
     add("--programs", type=Path, help=argparse.SUPPRESS)
+    add("--release", type=Path, help=argparse.SUPPRESS)
     add("--ucx-prefix", type=Path, action="append", default=[], help=argparse.SUPPRESS)
     add("--python", type=Path, help=argparse.SUPPRESS)
     add("--python-path", default="", help=argparse.SUPPRESS)
@@ -109,6 +117,8 @@ def main() -> int:
         # Finding UCX takes time.
         if any(row.transport in ("shm", "tcp") for row in rows):
             found += find_contestants(arguments.programs, arguments.ucx_prefix, arguments.isolated)
+        if arguments.release:
+            found += release_contestants(arguments.release)
         if arguments.python:
             python = Interpreter(arguments.python, arguments.python_path, arguments.gloo)
             found += python_contestants(arguments.programs, python, checkpoint)

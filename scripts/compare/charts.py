@@ -4,7 +4,18 @@ import math
 from html import escape
 
 from .results import Results
-from .rows import BEST_UCX, DEFAULT_UCX, OURS, OURS_CPP, OURS_POLL, TENSORPIPE, Row, size_name
+from .rows import (
+    BEST_UCX,
+    DEFAULT_UCX,
+    OURS,
+    OURS_CPP,
+    OURS_POLL,
+    RELEASE,
+    RELEASE_POLL,
+    TENSORPIPE,
+    Row,
+    size_name,
+)
 from .tables import number
 
 WIDTH = 760
@@ -13,12 +24,20 @@ COLOURS = {
     OURS: "#2f81f7",
     OURS_POLL: "#1b9aaa",
     OURS_CPP: "#1b9aaa",
+    RELEASE: "#57ab5a",
+    RELEASE_POLL: "#57ab5a",
     BEST_UCX: "#d9730d",
     DEFAULT_UCX: "#b08800",
     TENSORPIPE: "#b15ad6",
 }
 # Lines differ by more than colour. The bare limits are dotted, in ink.
-DASHES = {OURS: "none", BEST_UCX: "none", DEFAULT_UCX: "8 4", TENSORPIPE: "10 3 2 3"}
+DASHES = {
+    OURS: "none",
+    RELEASE: "4 2",
+    BEST_UCX: "none",
+    DEFAULT_UCX: "8 4",
+    TENSORPIPE: "10 3 2 3",
+}
 
 
 def text(x: float, y: float, words: str, anchor: str = "start", style: str = "") -> str:

@@ -20,6 +20,7 @@ from .rows import (
     OURS_POLL,
     PYZMQ,
     RAW_TCP,
+    RELEASED_TWINS,
     STOCK,
     STOCK_THP,
     STOCK_UV,
@@ -142,6 +143,15 @@ def ucx_contestants(
             if perftest is not None and index == 0:
                 own = Perftest(Path(perftest), settings)
                 yield Contestant(f"{name} perftest", transport, groups, own)
+
+
+def release_contestants(program: Path) -> Iterator[Contestant]:
+    """With each setting of ours that it has. The program's folder is named for the release."""
+    for name, transport, group, _, setting in PLAIN:
+        if group in RELEASED_TWINS:
+            label = name.replace("Tensorwire", f"Release {program.parent.name}")
+            runner = Program((str(program), setting))
+            yield Contestant(label, transport, (RELEASED_TWINS[group],), runner)
 
 
 def python_contestants(

@@ -10,6 +10,8 @@ MIB = 2**20
 # A group's figure in a row is that of its best contestant there.
 OURS = "Tensorwire"
 OURS_POLL = "Tensorwire, poll"
+RELEASE = "last release"
+RELEASE_POLL = "last release, poll"
 BEST_UCX = "best UCX"
 DEFAULT_UCX = "default UCX"
 TENSORPIPE = "TensorPipe"
@@ -29,6 +31,7 @@ STOCK_THP = "TensorPipe backend, THP"
 STOCK_UV = "TensorPipe backend, uv"
 
 LIBRARIES = (OURS, BEST_UCX, DEFAULT_UCX, TENSORPIPE)
+RELEASED_TWINS = {OURS: RELEASE, OURS_POLL: RELEASE_POLL}
 
 # A message, as runs of (count, bytes).
 Parts = tuple[tuple[int, int], ...]
@@ -352,4 +355,12 @@ def rpc_rows() -> list[Row]:
     ]
 
 
-ROWS = (*shm_rows(), *tcp_rows(), *python_rows(), *rpc_rows())
+def beside_release(row: Row) -> Row:
+    """Each mode must be no slower than it was. Memory and idling keep their fixed bounds."""
+    pairs = {ours: theirs for ours, theirs in RELEASED_TWINS.items() if ours in row.groups}
+    timed = row.metrics[0] not in (CPU, MEMORY)
+    targets = [Target(1, theirs, ours) for ours, theirs in pairs.items() if timed]
+    return replace(row, groups=(*row.groups, *pairs.values()), targets=(*row.targets, *targets))
+
+
+ROWS = (*map(beside_release, shm_rows() + tcp_rows()), *python_rows(), *rpc_rows())

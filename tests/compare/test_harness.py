@@ -5,17 +5,18 @@ import math
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from compare.contestants import PLAIN, PYTHON
-from compare.rows import ROWS
+from compare.rows import RELEASED_TWINS, ROWS
 
 # Every contestant but two bare ones enters one of these.
 FOR_EVERYONE = ("shm-(lat-8B|work-rpc)", "tcp-(lat-8B|work-rpc|(get|put)-64KiB)")
 # Every kind of row, at its small sizes, and one contestant of each group.
 KINDS = "^(?!python|rpc).*(lat-8B|rate|64KiB|-1MiB|x4KiB|shm-put|shm-work-(fan|ping)|core|idle)"
-ONE_OF_EACH = r"UCX \S+ (default|tcp)$|basic|bare"
+ONE_OF_EACH = r"UCX \S+ (default|tcp)$|basic|bare|Release"
 
 
 def compare(*arguments, status=0, every_ucx=False):
@@ -70,10 +71,14 @@ def test_every_contestant_gives_figures(results, everyone):
 
 
 def test_every_group_and_target_of_a_measured_row_is_reported(results):
+    has_release = "--release" in os.environ["COMPARE_COMMAND"].splitlines()
+    absent = () if has_release else RELEASED_TWINS.values()
     for row in ROWS:
         if row.id in results["medians"]:
-            assert tuple(results["medians"][row.id]) == row.groups
-            assert sum(one["row"] == row.id for one in results["verdicts"]) == len(row.targets)
+            groups = [group for group in row.groups if group not in absent]
+            targets = [target for target in row.targets if target.reference not in absent]
+            assert list(results["medians"][row.id]) == groups
+            assert sum(one["row"] == row.id for one in results["verdicts"]) == len(targets)
 
 
 def test_each_ucx_is_named_by_the_version_that_it_loaded(everyone):
@@ -81,6 +86,15 @@ def test_each_ucx_is_named_by_the_version_that_it_loaded(everyone):
     assert loaded
     for name, version in loaded.items():
         assert version.startswith(name.split()[1] + ".")
+
+
+def test_the_release_loads_its_own_library():
+    command = os.environ["COMPARE_COMMAND"].splitlines()
+    if "--release" not in command:
+        pytest.skip("the last release is left out")
+    program = Path(command[command.index("--release") + 1])
+    libraries = subprocess.run(["ldd", program], capture_output=True, text=True, check=True)
+    assert f"=> {program.parent}/build/libtensorwire.so" in libraries.stdout
 
 
 def test_charts_and_tables_are_well_formed(results, folder):

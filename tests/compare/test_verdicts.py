@@ -3,7 +3,17 @@
 import pytest
 from compare.measure import survivors
 from compare.results import Entry, Results
-from compare.rows import BEST_UCX, DEFAULT_UCX, OURS, ROWS, SHM_SWEEP
+from compare.rows import (
+    BEST_UCX,
+    DEFAULT_UCX,
+    OURS,
+    OURS_POLL,
+    RELEASE,
+    RELEASE_POLL,
+    ROWS,
+    SHM_SWEEP,
+    Target,
+)
 
 
 def verdicts(*entries):
@@ -27,6 +37,25 @@ def test_the_lowest_latency_is_the_best():
         Entry(row, "slow", [BEST_UCX], {"latency": [12]}),
         Entry(row, "quick", [BEST_UCX], {"latency": [4]}),
     ) == [(BEST_UCX, 1.5, False)]
+
+
+def test_each_mode_is_held_to_the_same_mode_of_the_release():
+    row = "tcp-lat-8B"
+    assert verdicts(
+        Entry(row, "ours", [OURS], {"latency": [6]}),
+        Entry(row, "ours poll", [OURS_POLL], {"latency": [5]}),
+        Entry(row, "old", [RELEASE], {"latency": [12]}),
+        Entry(row, "old poll", [RELEASE_POLL], {"latency": [4]}),
+    ) == [(RELEASE, 0.5, True), (RELEASE_POLL, 1.25, False)]
+
+
+def test_every_timed_row_of_the_library_is_held_to_the_release():
+    unheld = [
+        row.id
+        for row in ROWS
+        if row.transport in ("shm", "tcp") and Target(1, RELEASE) not in row.targets
+    ]
+    assert unheld == ["shm-memory", "shm-idle"]
 
 
 def test_the_geometric_mean_needs_every_size():
