@@ -141,12 +141,13 @@ def model_weights(masks: bool = False) -> Parts:
     return tuple((1, 4 * floats) for floats in [50257 * width, 1024 * width, *layer * 12, *norm])
 
 
-def workloads(transport: str, name: str) -> list[Row]:
+def workloads(transport: str, name: str, fan_in_targets: tuple[Target, ...] = ()) -> list[Row]:
     rpc = Case("latency", ((4, 256), (1, 64 * KIB)), payloads=4)
     weights = Case("stream", model_weights())
     blocks = Case("stream", ((10_000, 32 * KIB),))
     fan_in = replace(single("stream", 256 * KIB), senders=8)
     ping = single("ping_stream", 16 * MIB)
+    targets = (Target(1, TENSORPIPE), Target(1, DEFAULT_UCX))
     return [
         Row(
             f"{transport}-work-{key}",
@@ -154,7 +155,7 @@ def workloads(transport: str, name: str) -> list[Row]:
             case,
             metrics,
             LIBRARIES,
-            (Target(1, TENSORPIPE), Target(1, DEFAULT_UCX)),
+            (*targets, *fan_in_targets) if case is fan_in else targets,
         )
         for key, title, case, metrics in (
             ("rpc", "RPC of 4 x 256 B and 64 KiB", rpc, (LATENCY,)),
@@ -180,8 +181,11 @@ def one_sided(transport: str, case: Case, reference: str, bound: float | None) -
     )
 
 
+def in_both_modes(bound: float, reference: str) -> tuple[Target, ...]:
+    return Target(bound, reference, OURS), Target(bound, reference, OURS_POLL)
+
+
 def shm_rows() -> list[Row]:
-    near_ucx = Target(1.5, BEST_UCX, OURS_POLL)
     bandwidth = sweep(
         "shm-bw", SHM_SWEEP, (*LIBRARIES, MEMCPY), Target(2, DEFAULT_UCX), Target(0.9, BEST_UCX)
     )
@@ -192,7 +196,7 @@ def shm_rows() -> list[Row]:
             single("latency", 8),
             (LATENCY,),
             (OURS_POLL, *LIBRARIES, CACHE_LINE),
-            (near_ucx, Target(1 / 15, TENSORPIPE)),
+            (*in_both_modes(1.2, BEST_UCX), Target(1 / 15, TENSORPIPE)),
         ),
         Row(
             "shm-lat-4KiB",
@@ -200,7 +204,7 @@ def shm_rows() -> list[Row]:
             single("latency", 4 * KIB),
             (LATENCY,),
             (OURS_POLL, *LIBRARIES),
-            (near_ucx,),
+            (Target(1.5, BEST_UCX, OURS_POLL),),
         ),
         Row(
             "shm-rate-8B",
@@ -208,7 +212,7 @@ def shm_rows() -> list[Row]:
             single("stream", 8),
             (RATE,),
             (OURS_POLL, *LIBRARIES),
-            (Target(0.75, BEST_UCX),),
+            in_both_modes(0.8, BEST_UCX),
         ),
         *(
             replace(row, targets=(*row.targets, Target(1.5, BEST_UCX)))
@@ -233,9 +237,9 @@ def shm_rows() -> list[Row]:
             Case("latency", ((200, 4 * KIB),)),
             (LATENCY,),
             LIBRARIES,
-            (Target(0.5, BEST_UCX),),
+            (Target(0.9, BEST_UCX), Target(0.5, BEST_UCX)),
         ),
-        *workloads("shm", "Shared memory"),
+        *workloads("shm", "Shared memory", fan_in_targets=(Target(1, BEST_UCX),)),
         Row(
             "shm-one-core-8B",
             "Both peers on one core, 8 B",

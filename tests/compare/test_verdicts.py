@@ -39,6 +39,23 @@ def test_the_lowest_latency_is_the_best():
     ) == [(BEST_UCX, 1.5, False)]
 
 
+def test_each_mode_is_held_to_ucx_on_small_messages():
+    row = "shm-lat-8B"
+    assert verdicts(
+        Entry(row, "ours", [OURS], {"latency": [5]}),
+        Entry(row, "ours poll", [OURS_POLL], {"latency": [4]}),
+        Entry(row, "tuned", [BEST_UCX], {"latency": [4]}),
+    ) == [(BEST_UCX, 1.25, False), (BEST_UCX, 1, True)]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"), [("shm-work-fan-in", [(BEST_UCX, 0.5, False)]), ("tcp-work-fan-in", [])]
+)
+def test_many_senders_are_held_to_the_best_ucx_on_shared_memory(row, expected):
+    ours = Entry(row, "ours", [OURS], {"bandwidth": [1]})
+    assert verdicts(ours, Entry(row, "tuned", [BEST_UCX], {"bandwidth": [2]})) == expected
+
+
 def test_each_mode_is_held_to_the_same_mode_of_the_release():
     row = "tcp-lat-8B"
     assert verdicts(
