@@ -1,4 +1,6 @@
-// Tensorwire, through its public API. Settings: "default", "poll", "tcp" and "tcp+poll".
+// Tensorwire, through its public API. Settings: "default", "poll", "tcp", "tcp+poll", and "into",
+// which receives a stream of small messages by `read_into`.
+// This also compiles against the last release's headers.
 
 #include <tensorwire/tensorwire.h>
 
@@ -45,6 +47,16 @@ class Views {
   std::byte* slot_ = nullptr;
 };
 
+// A template, since the last release has no `read_into`.
+template <typename Pipe>
+void read_into(const Pipe& pipe, std::span<const tw::Buffer> buffers) {
+  if constexpr (requires { pipe.read_into(buffers); }) {
+    insist(pipe.read_into(buffers).status());
+  } else {
+    abandon("this version has no read_into");
+  }
+}
+
 class Link {
  public:
   Link(const tw::Pipe& pipe, const Flow& flow) : pipe_(pipe), out_(flow.out), in_(flow.in) {}
@@ -76,6 +88,14 @@ class Link {
       if (flow.role == Role::pong) {
         insist(pipe_.write({.tensors = out_.of(flow.out.next())}));
       }
+    }
+    flow.done = true;
+  }
+
+  // A receiver that knows what comes, in one blocking call for each message.
+  void receive_into(Flow& flow) {
+    while (flow.take_turn()) {
+      read_into(pipe_, in_.of(flow.in.next()));
     }
     flow.done = true;
   }
@@ -163,6 +183,7 @@ class Tensorwire final : public Contestant {
       : seat_(seat),
         polls_(seat.setting.ends_with("poll")),
         tcp_(seat.setting.starts_with("tcp")),
+        reads_into_(seat.setting.starts_with("into")),
         context_(
             {.mode = polls_ ? tw::Mode::poll : tw::Mode::thread, .transports = tcp_ ? "tcp" : ""}),
         pipes_(seat.pipes) {}
@@ -190,6 +211,11 @@ class Tensorwire final : public Contestant {
   }
 
   void run(std::span<Flow> flows) override {
+    if (reads_into_ && flows[0].role != Role::send) {
+      require(flows.size() == 1 && flows[0].role == Role::receive, "into takes one stream only");
+      Link(pipes_[0], flows[0]).receive_into(flows[0]);
+      return;
+    }
     if (flows.size() == 1 && (flows[0].role == Role::ping || flows[0].role == Role::pong)) {
       Link(pipes_[0], flows[0]).bounce(flows[0]);
       return;
@@ -271,6 +297,7 @@ class Tensorwire final : public Contestant {
   Seat seat_;
   bool polls_;
   bool tcp_;
+  bool reads_into_;
   tw::Context context_;
   tw::Listener listener_;
   std::vector<tw::Pipe> pipes_;

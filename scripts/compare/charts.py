@@ -9,6 +9,7 @@ from .rows import (
     DEFAULT_UCX,
     OURS,
     OURS_CPP,
+    OURS_INTO,
     OURS_POLL,
     RELEASE,
     RELEASE_POLL,
@@ -23,6 +24,7 @@ INK = "#768390"
 COLOURS = {
     OURS: "#2f81f7",
     OURS_POLL: "#1b9aaa",
+    OURS_INTO: "#1b9aaa",
     OURS_CPP: "#1b9aaa",
     RELEASE: "#57ab5a",
     RELEASE_POLL: "#57ab5a",
@@ -107,7 +109,7 @@ def sweep_chart(results: Results, rows: list[Row]) -> str:
 
 def bar_chart(results: Results, title: str, rows: list[Row]) -> str:
     """A block of bars for each row, each block on a scale of its own."""
-    left, longest, pitch = 140, WIDTH - 250, 20
+    left, longest, pitch = 160, WIDTH - 270, 20
     shapes = []
     y = 36
     for row in rows:

@@ -17,6 +17,7 @@ from .rows import (
     MULTIPROCESSING,
     OURS,
     OURS_CPP,
+    OURS_INTO,
     OURS_POLL,
     PYZMQ,
     RAW_TCP,
@@ -56,6 +57,7 @@ class Interpreter:
 PLAIN = (
     ("Tensorwire shm", "shm", OURS, "tensorwire", "default"),
     ("Tensorwire shm poll", "shm", OURS_POLL, "tensorwire", "poll"),
+    ("Tensorwire shm read_into", "shm", OURS_INTO, "tensorwire", "into"),
     ("Tensorwire tcp", "tcp", OURS, "tensorwire", "tcp"),
     ("Tensorwire tcp poll", "tcp", OURS_POLL, "tensorwire", "tcp+poll"),
     ("TensorPipe shm+basic", "shm", TENSORPIPE, "tensorpipe", "shm+basic"),

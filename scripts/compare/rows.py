@@ -10,6 +10,7 @@ MIB = 2**20
 # A group's figure in a row is that of its best contestant there.
 OURS = "Tensorwire"
 OURS_POLL = "Tensorwire, poll"
+OURS_INTO = "Tensorwire, read_into"
 RELEASE = "last release"
 RELEASE_POLL = "last release, poll"
 BEST_UCX = "best UCX"
@@ -211,8 +212,8 @@ def shm_rows() -> list[Row]:
             "Shared memory message rate, 8 B",
             single("stream", 8),
             (RATE,),
-            (OURS_POLL, *LIBRARIES),
-            in_both_modes(0.8, BEST_UCX),
+            (OURS_INTO, OURS_POLL, *LIBRARIES),
+            (*in_both_modes(0.8, BEST_UCX), Target(1, BEST_UCX, OURS_INTO)),
         ),
         *(
             replace(row, targets=(*row.targets, Target(1.5, BEST_UCX)))

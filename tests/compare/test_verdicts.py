@@ -7,6 +7,7 @@ from compare.rows import (
     BEST_UCX,
     DEFAULT_UCX,
     OURS,
+    OURS_INTO,
     OURS_POLL,
     RELEASE,
     RELEASE_POLL,
@@ -54,6 +55,15 @@ def test_each_mode_is_held_to_ucx_on_small_messages():
 def test_many_senders_are_held_to_the_best_ucx_on_shared_memory(row, expected):
     ours = Entry(row, "ours", [OURS], {"bandwidth": [1]})
     assert verdicts(ours, Entry(row, "tuned", [BEST_UCX], {"bandwidth": [2]})) == expected
+
+
+def test_read_into_is_judged_apart_from_the_two_calls():
+    row = "shm-rate-8B"
+    assert verdicts(
+        Entry(row, "ours", [OURS], {"rate": [8]}),
+        Entry(row, "ours into", [OURS_INTO], {"rate": [9]}),
+        Entry(row, "tuned", [BEST_UCX], {"rate": [10]}),
+    ) == [(BEST_UCX, 0.8, True), (BEST_UCX, 0.9, False)]
 
 
 def test_each_mode_is_held_to_the_same_mode_of_the_release():
