@@ -39,6 +39,13 @@ inline void copy_bytes(void* to, const void* from, std::size_t size) noexcept {
   }
 }
 
+/// Spares short comparisons the call of `memcmp`.
+inline bool same_bytes(const std::byte* one, const std::byte* other, std::size_t size) noexcept {
+  return size >= 8 && size <= 16 ? std::memcmp(one, other, 8) == 0 &&
+                                       std::memcmp(one + size - 8, other + size - 8, 8) == 0
+                                 : std::memcmp(one, other, size) == 0;
+}
+
 /// A growing array of bytes that, unlike a vector, does not fill what it adds.
 class ByteBuffer {
  public:

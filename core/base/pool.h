@@ -15,25 +15,11 @@ class Pool {
   Pool& operator=(const Pool&) = delete;
 
   /// A thread that does not hold the loop takes one to mail, and pays for a lock.
-  T& take(bool to_mail = false) {
-    if (!to_mail) [[likely]] {
-      return own_.take();
-    }
-    const std::lock_guard lock(mutex_);
-    T& object = shared_.take();
-    object.mailed = true;
-    return object;
-  }
+  T& take(bool to_mail = false) { return to_mail ? take_shared() : own_.take(); }
 
   // For the loop's holder.
 
-  void give_back(T& object) noexcept {
-    if (!object.mailed) [[likely]] {
-      return own_.put(object);
-    }
-    const std::lock_guard lock(mutex_);
-    shared_.put(object);
-  }
+  void give_back(T& object) noexcept { object.mailed ? put_shared(object) : own_.put(object); }
   void clear() noexcept {
     const std::lock_guard lock(mutex_);
     for (Shelf* shelf : {&own_, &shared_}) {
@@ -47,17 +33,30 @@ class Pool {
   /// Deeper than the window of any sender that keeps up.
   static constexpr std::size_t max_free = 2048;
 
+  [[gnu::noinline]] static T& make() { return *new T; }
+  [[gnu::noinline]] static void destroy(T& object) noexcept { delete &object; }
+  [[gnu::noinline]] T& take_shared() {
+    const std::lock_guard lock(mutex_);
+    T& object = shared_.take();
+    object.mailed = true;
+    return object;
+  }
+  [[gnu::noinline]] void put_shared(T& object) noexcept {
+    const std::lock_guard lock(mutex_);
+    shared_.put(object);
+  }
+
   struct Shelf {
     T& take() {
       if (first == nullptr) [[unlikely]] {
-        return *new T;
+        return make();
       }
       --count;
       return *std::exchange(first, static_cast<T*>(first->next));
     }
     void put(T& object) noexcept {
       if (count == max_free) [[unlikely]] {
-        delete &object;
+        destroy(object);
       } else {
         ++count;
         object.next = std::exchange(first, &object);

@@ -38,12 +38,14 @@ Status Driver::start(bool threaded, const std::shared_ptr<void>& owner) {
   }
   if (!status) {
     retired_ = threaded;
+    state_.fetch_or(ending);
   }
   return status;
 }
 
 void Driver::on_retired() noexcept {
   retired_ = true;
+  state_.fetch_or(ending);
   // A poll-mode loop that retires inside a callback is drained by the thread that is in it.
   threaded_ = threaded_ || leader_ == nullptr;
 }
@@ -70,6 +72,26 @@ Result<int> Driver::open_poll_fd() {
     thread_bell_.ring();
   }
   return poll_fd_.get();
+}
+
+Driver::Hold Driver::enter_among_others(bool to_lead) noexcept {
+  std::uint32_t state = state_.load(std::memory_order_relaxed);
+  Hold hold = Hold::inside;
+  while ((state & held) == 0) {
+    const bool leads = to_lead && !has_leader(state);
+    if (state_.compare_exchange_weak(state, state | held | (leads ? led : 0U),
+                                     std::memory_order_acquire, std::memory_order_relaxed)) {
+      hold = leads ? Hold::leader : Hold::visitor;
+      break;
+    }
+  }
+  if (hold == Hold::inside && Loop::in_callback() != &loop_) {
+    return Hold::none;
+  }
+  if ((state & has_mail) != 0) {
+    read_mail();
+  }
+  return hold;
 }
 
 void Driver::submit(Task& task) noexcept {
@@ -220,26 +242,30 @@ bool Driver::should_sleep() noexcept {
 // A thread that is blocked in a call.
 
 void Driver::wait(Waiter& waiter, Hold hold) noexcept {
+  if (hold == Hold::leader) {
+    lead(waiter);
+  }
+  leave(hold);
+  if (!waiter.done()) {
+    follow(waiter);
+  }
+}
+
+void Driver::follow(Waiter& waiter) noexcept {
   bool spun = false;
   bool slept = false;
-  for (;;) {
-    if (hold == Hold::leader) {
-      lead(waiter);
-    }
-    leave(hold);
-    if (waiter.done() || waiter.poll_is_over(loop_)) {
-      break;
-    }
+  while (!waiter.done() && !waiter.poll_is_over(loop_)) {
     if (!has_leader(state_.load())) {
       ::sched_yield();  // Only a visitor is in the way, if anyone.
     } else if (std::exchange(spun, true) || !followers_.spin(waiter)) {
       followers_.sleep(waiter);
       slept = true;
     }
-    if (waiter.done()) {
-      break;
+    const Hold hold = waiter.done() || has_leader(state_.load()) ? Hold::none : enter(true);
+    if (hold == Hold::leader) {
+      lead(waiter);
     }
-    hold = !has_leader(state_.load()) ? enter(true) : Hold::none;
+    leave(hold);
   }
   // This thread may have been woken to lead. If so, another must.
   if (slept && !has_leader(state_.load())) {
@@ -247,7 +273,7 @@ void Driver::wait(Waiter& waiter, Hold hold) noexcept {
   }
 }
 
-std::size_t Driver::poll(TimePoint until) noexcept {
+[[gnu::flatten]] std::size_t Driver::poll(TimePoint until) noexcept {
   Waiter waiter;
   waiter.polling_ = true;
   waiter.until_ = until;

@@ -40,46 +40,33 @@ class Driver : private LoopState {
 
   /// Takes the loop if it is free. Everything mailed before has run when this succeeds.
   Hold enter(bool to_lead) noexcept {
-    std::uint32_t state = state_.load(std::memory_order_relaxed);
-    Hold hold = Hold::inside;
-    while ((state & held) == 0) {
-      const bool leads = to_lead && !has_leader(state);
-      if (state_.compare_exchange_weak(state, state | held | (leads ? led : 0U),
-                                       std::memory_order_acquire, std::memory_order_relaxed)) {
-        hold = leads ? Hold::leader : Hold::visitor;
-        break;
-      }
+    if (!to_lead && Loop::in_callback() == &loop_ &&
+        (state_.load(std::memory_order_relaxed) & has_mail) == 0) {
+      return Hold::inside;
     }
-    if (hold == Hold::inside && Loop::in_callback() != &loop_) {
-      return Hold::none;
-    }
-    if ((state & has_mail) != 0) {
-      read_mail();
-    }
-    return hold;
+    std::uint32_t unused = 0;
+    return state_.compare_exchange_strong(unused, to_lead ? held | led : held,
+                                          std::memory_order_acquire, std::memory_order_relaxed)
+               ? (to_lead ? Hold::leader : Hold::visitor)
+               : enter_among_others(to_lead);
   }
   void leave(Hold hold) noexcept {
-    if (hold == Hold::visitor || hold == Hold::leader) {
+    std::uint32_t alone = hold == Hold::leader ? held | led : held;
+    if (hold >= Hold::visitor &&
+        !(loop_.round_is_over() &&
+          (!threaded_ || !(loop_.has_callbacks() || loop_.owes_callbacks())) &&
+          state_.compare_exchange_strong(alone, 0, std::memory_order_release,
+                                         std::memory_order_relaxed))) {
       release(hold == Hold::leader);
     }
   }
-
   /// For a blocking call that did not have to wait. With `tend`, it first turns a neglected loop.
   void leave_unblocked(Hold hold, bool tend) noexcept {
-    if (hold == Hold::leader) [[likely]] {
-      leads_.store(leads_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
-      if (tend && loop_.neglected()) [[unlikely]] {
-        lead_once();
-        return;
-      }
-      std::uint32_t alone = held | led;
-      if (loop_.is_at_rest() && !draining_ && !retired_ &&
-          state_.compare_exchange_strong(alone, 0, std::memory_order_release,
-                                         std::memory_order_relaxed)) [[likely]] {
-        return;
-      }
+    if (hold != Hold::leader) [[unlikely]] {
+      return release(false);
     }
-    leave(hold);
+    leads_.store(leads_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    tend&& loop_.neglected() ? lead_once() : leave(Hold::leader);
   }
   /// For the loop's holder: whether the peer is likely to be running on another core.
   [[nodiscard]] bool may_spin() const noexcept { return !spinner_.wary(); }
@@ -108,23 +95,28 @@ class Driver : private LoopState {
   void end_polls() noexcept { polls_ended_ = true; }
 
   /// On the loop. While it is draining, whoever runs its callbacks does not leave it.
-  void set_draining(bool draining) noexcept { draining_ = draining; }
+  void set_draining(bool draining) noexcept {
+    draining_ = draining;
+    state_.fetch_or(ending);
+  }
   /// Ends the context's thread once the loop has drained. Later callbacks each get a brief one.
   void retire(bool join) noexcept;
 
  private:
   std::uint32_t push_mail(Task& task) noexcept;
-  void read_mail() noexcept;
+  [[gnu::noinline]] Hold enter_among_others(bool to_lead) noexcept;
+  [[gnu::noinline]] void read_mail() noexcept;
   bool turn(bool run_callbacks) noexcept;
-  bool should_sleep() noexcept;
-  void release(bool leading) noexcept;
+  [[gnu::noinline]] bool should_sleep() noexcept;
+  [[gnu::noinline]] void release(bool leading) noexcept;
   bool needs_thread(std::uint32_t state) noexcept;
   void restart_thread() noexcept;
   void on_retired() noexcept;
 
   void lead(Waiter& waiter) noexcept;
-  void lead_once() noexcept;
-  void sleep_as_leader(TimePoint until) noexcept;
+  [[gnu::noinline]] void follow(Waiter& waiter) noexcept;
+  [[gnu::noinline]] void lead_once() noexcept;
+  [[gnu::noinline]] void sleep_as_leader(TimePoint until) noexcept;
 
   void run_thread() noexcept;
   void guard() noexcept;

@@ -28,6 +28,8 @@ struct LoopState {
     guarding = 1U << 7,
     /// The user's loop sleeps on `poll_fd_`, in the place of the context's thread.
     embedded = 1U << 8,
+    /// The context has begun to close, so no holder may simply leave.
+    ending = 1U << 9,
   };
 
   static bool has_leader(std::uint32_t state) noexcept { return (state & (led | summoned)) != 0; }
@@ -121,7 +123,7 @@ class Followers : private LoopState {
   }
 
   /// For the loop's holder: ends the waits of `poll`, if a callback has run since the last time.
-  void end_polls() noexcept {
+  [[gnu::noinline]] void end_polls() noexcept {
     if (std::exchange(callbacks_seen_, loop_.callbacks_run()) != loop_.callbacks_run()) {
       const std::lock_guard lock(mutex_);
       for (Waiter& waiter : sleeping_) {

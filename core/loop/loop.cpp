@@ -30,9 +30,7 @@ Loop::~Loop() {
 }
 
 void Loop::enrol(Poller& poller) {
-  const std::size_t room = std::bit_ceil(enrolled_ + 1);
-  polled_.reserve(room);
-  unflushed_.reserve(room);
+  polled_.reserve(std::bit_ceil(enrolled_ + 1));
   ++enrolled_;
   poller.enrolled_ = true;
   poller.active_ = poller.flush_due_ = false;
@@ -40,9 +38,19 @@ void Loop::enrol(Poller& poller) {
 
 void Loop::withdraw(Poller& poller) noexcept {
   std::erase(polled_, &poller);
-  std::erase(unflushed_, &poller);
+  for (Queue<Poller> rest = std::exchange(unflushed_, {}); !rest.empty();) {
+    if (Poller* other = rest.pop(); other != &poller) {
+      unflushed_.push(*other);
+    }
+  }
   enrolled_ -= std::exchange(poller.enrolled_, false) ? 1 : 0;
   poller.active_ = poller.flush_due_ = true;
+}
+
+void Loop::add_to_polled(Poller& poller) noexcept {
+  poller.active_ = true;
+  polled_.push_back(&poller);
+  poller.disarm();
 }
 
 bool Loop::turn(bool run_callbacks) noexcept {
@@ -76,22 +84,14 @@ void Loop::dispatch() noexcept {
 
 void Loop::run_round_end() noexcept {
   do {
-    while (!unflushed_.empty()) {
-      Poller& poller = *unflushed_.back();
-      unflushed_.pop_back();
-      poller.flush_due_ = false;
-      poller.flush();
+    while (Poller* poller = unflushed_.pop()) {
+      poller->flush_due_ = false;
+      poller->flush();
     }
     while (Task* task = deferred_.pop()) {
       task->run();
     }
   } while (!unflushed_.empty());
-}
-
-void Loop::check_sockets_if_due(TimePoint now) noexcept {
-  if (reactor_due_ || now >= next_check_) {
-    check_sockets(now);
-  }
 }
 
 void Loop::check_sockets(TimePoint now) noexcept {
@@ -121,7 +121,7 @@ bool Loop::arm_if(Predicate chosen) noexcept {
 }
 
 bool Loop::arm_all() noexcept {
-  return arm_if([](Poller&) { return true; }) && unflushed_.empty() && deferred_.empty();
+  return arm_if([](Poller&) { return true; }) && round_is_over();
 }
 
 bool Loop::arm_awaited() noexcept {

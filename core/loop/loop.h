@@ -34,6 +34,8 @@ class Poller {
 
  private:
   friend class Loop;
+  friend class Queue<Poller>;
+  Poller* next = nullptr;  // NOLINT(readability-identifier-naming)
   bool enrolled_ = false;
   bool worked_ = false;
   /// These two are also set while it is not enrolled, so that the loop then ignores it.
@@ -61,10 +63,8 @@ class Loop {
   [[nodiscard]] bool has_pollers() const noexcept { return enrolled_ != 0; }
   void activate(Poller& poller) noexcept {
     poller.worked_ = true;
-    if (!poller.active_) {
-      poller.active_ = true;
-      polled_.push_back(&poller);
-      poller.disarm();
+    if (!poller.active_) [[unlikely]] {
+      add_to_polled(poller);
     }
   }
   /// Flushes the poller when this round ends. Gives false if that was already due.
@@ -73,7 +73,7 @@ class Loop {
       return false;
     }
     poller.flush_due_ = true;
-    unflushed_.push_back(&poller);
+    unflushed_.push(poller);
     return true;
   }
   /// Whether a poller should try its socket. Past a few, one call to the reactor serves them all.
@@ -106,15 +106,20 @@ class Loop {
 
   /// Polls, runs callbacks if allowed, and ends the round. Gives whether there was work.
   bool turn(bool run_callbacks) noexcept;
-  /// Nothing is queued or owed, so its holder may simply leave.
-  [[nodiscard]] bool is_at_rest() const noexcept { return queues_are_empty() && !owes_callbacks(); }
+  [[nodiscard]] bool round_is_over() const noexcept {
+    return unflushed_.empty() && deferred_.empty();
+  }
   void end_round() noexcept {
-    if (!unflushed_.empty() || !deferred_.empty()) {
+    if (!round_is_over()) {
       run_round_end();
     }
   }
-  void check_sockets(TimePoint now) noexcept;
-  void check_sockets_if_due(TimePoint now) noexcept;
+  [[gnu::noinline]] void check_sockets(TimePoint now) noexcept;
+  void check_sockets_if_due(TimePoint now) noexcept {
+    if (reactor_due_ || now >= next_check_) {
+      check_sockets(now);
+    }
+  }
   /// Whether the sockets have gone unchecked for milliseconds. Cheap enough to ask on every call.
   [[nodiscard]] bool neglected() const noexcept { return coarse_tick() != checked_tick_; }
   /// Gives false if a poller has work.
@@ -139,11 +144,12 @@ class Loop {
   static constexpr std::size_t max_polled_sockets = 4;
 
   [[nodiscard]] bool queues_are_empty() const noexcept {
-    return unflushed_.empty() && deferred_.empty() && callbacks_.empty();
+    return round_is_over() && callbacks_.empty();
   }
   bool begin_nap(Duration nap) noexcept;
   void dispatch() noexcept;
-  void run_round_end() noexcept;
+  [[gnu::noinline]] void add_to_polled(Poller& poller) noexcept;
+  [[gnu::noinline]] void run_round_end() noexcept;
   template <typename Predicate>
   bool arm_if(Predicate chosen) noexcept;
 
@@ -152,7 +158,7 @@ class Loop {
 
   Reactor reactor_;
   std::vector<Poller*> polled_;
-  std::vector<Poller*> unflushed_;
+  Queue<Poller> unflushed_;
   std::size_t enrolled_ = 0;
   Queue<Task> callbacks_;
   Queue<Task> deferred_;

@@ -116,7 +116,7 @@ class PathSet {
   void drop_unused();
   void drop(PathHost& path) noexcept;
   bool warn_once(PathHost& path, std::string_view why);
-  bool work(PathMask paths);
+  [[gnu::noinline]] bool work(PathMask paths);
 
   PathObserver& observer_;
   PipeIo* const io_;

@@ -102,10 +102,11 @@ Result<std::size_t> Context::poll(Deadline deadline) {
   // A context that cannot be used still owes callbacks, but there is nothing to wait for.
   const std::size_t callbacks =
       core->driver().poll(core->settings().status ? deadline.time() : detail::TimePoint());
-  if (Status usable = callbacks == 0 ? core->status() : Status(); !usable) {
-    return usable;
+  if (callbacks != 0) {
+    return callbacks;
   }
-  return callbacks;
+  const Status usable = core->status();
+  return usable ? Result(callbacks) : usable;
 }
 
 Result<int> Context::poll_fd() try {

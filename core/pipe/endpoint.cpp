@@ -5,18 +5,12 @@
 #include "core/pipe/context_core.h"
 
 namespace tensorwire::detail {
-namespace {
-
-template <typename T>
-Result<T> result_of(const Status& status, T& value) {
-  return status.ok() ? Result<T>(std::move(value)) : Result<T>(status);
-}
-
-}  // namespace
 
 void Request::StopRequest::operator()() const noexcept { owner->note_stop(request); }
 
-void Request::run() noexcept { ended ? owner->deliver(*this) : owner->start(*this); }
+[[gnu::flatten]] void Request::run() noexcept {
+  ended ? owner->deliver(*this) : owner->start(*this);
+}
 
 Endpoint::Endpoint(ContextCore& context, bool urgent) noexcept
     : loop_(context.loop()),
@@ -77,9 +71,14 @@ void Endpoint::expire(Request& request, Code code) noexcept {
 void Endpoint::end_request(Request& request) noexcept {
   TENSORWIRE_ASSERT(!request.ended && request.operation == nullptr);
   Requests::remove(request);
-  if (request.timer) {
-    deadlines_.erase(*std::exchange(request.timer, std::nullopt));
+  if (request.bounded()) {
+    if (request.timer) {
+      deadlines_.erase(*std::exchange(request.timer, std::nullopt));
+    }
     forget_stop(request);
+    request.expiry = Code::ok;
+    request.deadline = never;
+    request.stop = std::stop_token();
   }
   queue_delivery(request);
 }
@@ -95,16 +94,22 @@ template <typename Argument>
 void Endpoint::call_back(OpKind kind, Callback<Argument>& callback, Argument&& argument) noexcept {
   try {
     callback(std::forward<Argument>(argument));
-  } catch (const std::exception& exception) {
-    const Status what = unless_out_of_memory(
-        [&] { return Status(Code::callback_failed, escape(exception.what())); });
-    callback_threw(kind, what.message());
   } catch (...) {
-    callback_threw(kind, "something that is not a std::exception");
+    report_exception(kind);
   }
   loop_.count_callback();
   // What it captured goes here, where its destructors may call the library.
   callback = nullptr;
+}
+
+void Endpoint::report_exception(OpKind kind) noexcept try {
+  throw;
+} catch (const std::exception& exception) {
+  const Status what =
+      unless_out_of_memory([&] { return Status(Code::callback_failed, escape(exception.what())); });
+  callback_threw(kind, what.message());
+} catch (...) {
+  callback_threw(kind, "something that is not a std::exception");
 }
 
 void Endpoint::deliver(Request& request) noexcept {
@@ -112,31 +117,35 @@ void Endpoint::deliver(Request& request) noexcept {
     note_shown();
   }
   const bool was_owed = urgent_ && request.outcome == nullptr;
-  const bool failed = !request.status;
-  if (request.on_status) {
-    call_back(request.kind, request.on_status, failed ? Status(request.status) : Status());
-  } else if (request.on_descriptor) {
-    call_back(request.kind, request.on_descriptor, result_of(request.status, request.descriptor));
-  } else if (request.on_pipe) {
-    call_back(request.kind, request.on_pipe, result_of(request.status, request.pipe));
-  } else if (Outcome* outcome = std::exchange(request.outcome, nullptr)) {
-    outcome->status = request.status;
-    outcome->descriptor = std::move(request.descriptor);
-    outcome->pipe = std::move(request.pipe);
-    context_.driver().finish(*outcome);
+  if (request.on_status && request.status) [[likely]] {
+    call_back(request.kind, request.on_status, Status());
+  } else if (request.on_descriptor && request.status) {
+    call_back(request.kind, request.on_descriptor, Result(std::move(request.descriptor)));
+  } else {
+    deliver_otherwise(request);
   }
   loop_.owe(was_owed ? -1 : 0);
   request.ended = false;
-  request.descriptor = Descriptor();
-  if (failed || request.bounded()) {
-    request.status = Status();
-    request.expiry = Code::ok;
-    request.deadline = never;
-    request.stop = std::stop_token();
-  }
   context_.requests().give_back(request);
   if (--requests_ == 0 && dropped_) [[unlikely]] {
     end_if_unused();
+  }
+}
+
+void Endpoint::deliver_otherwise(Request& request) noexcept {
+  Status status = std::exchange(request.status, {});
+  Descriptor descriptor = std::move(request.descriptor);
+  if (request.on_status) {
+    call_back(request.kind, request.on_status, std::move(status));
+  } else if (request.on_descriptor) {
+    call_back(request.kind, request.on_descriptor, Result<Descriptor>(status));
+  } else if (request.on_pipe) {
+    call_back(request.kind, request.on_pipe, status ? Result(std::move(request.pipe)) : status);
+  } else if (Outcome* outcome = std::exchange(request.outcome, nullptr)) {
+    outcome->status = std::move(status);
+    outcome->descriptor = std::move(descriptor);
+    outcome->pipe = std::move(request.pipe);
+    context_.driver().finish(*outcome);
   }
 }
 

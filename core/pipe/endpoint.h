@@ -41,7 +41,7 @@ class Endpoint {
 
   /// Takes the memory that it will need for deadlines. Without this, it must finish at once.
   void make_timer();
-  void start(Request& request) noexcept;
+  [[gnu::noinline]] void start(Request& request) noexcept;
   /// In place of `start`, for a request whose work is done already.
   void end_at_once(Request& request) noexcept {
     admit(request);
@@ -116,10 +116,13 @@ class Endpoint {
   void expire(Request& request, Code code) noexcept;
   template <typename Argument>
   void call_back(OpKind kind, Callback<Argument>& callback, Argument&& argument) noexcept;
+  /// Inside the handler for what a callback threw.
+  [[gnu::noinline]] void report_exception(OpKind kind) noexcept;
+  [[gnu::noinline]] void deliver_otherwise(Request& request) noexcept;
   void set_timer(TimePoint time) noexcept;
   void scan_now() noexcept;
   void on_stops() noexcept;
-  void end_if_unused() noexcept;
+  [[gnu::noinline]] void end_if_unused() noexcept;
   void on_unused() noexcept;
 
   ContextCore& context_;

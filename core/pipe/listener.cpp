@@ -13,7 +13,7 @@ std::vector<std::string> Listener::addresses() const {
 
 void Listener::accept(Callback<Result<Pipe>> callback, const CallOptions& options) const {
   if (!detail::is_usable(handle_)) {
-    detail::fail_elsewhere(std::move(callback), "Listener");
+    detail::fail_elsewhere(callback, "Listener");
     return;
   }
   if (!callback) {

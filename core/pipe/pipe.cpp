@@ -15,9 +15,6 @@ namespace tensorwire {
 namespace detail {
 namespace {
 
-/// A blocking call looks this often for a message before it lets the loop have other work. That
-/// takes about two microseconds.
-constexpr std::uint32_t spins_for_message = 512;
 /// How long `pending` waits for a loop that another thread holds.
 constexpr std::chrono::seconds pending_time(1);
 
@@ -25,8 +22,8 @@ Status with_devices(Operation& operation, std::string_view noun) {
   return operation.on_device || gpu::in_use() ? prepare_devices(operation, noun) : Status();
 }
 
-std::uint32_t spins(PipeCore& pipe, bool blocking) noexcept {
-  return blocking && pipe.context().driver().may_spin() ? spins_for_message : 0;
+bool spins(PipeCore& pipe, bool blocking) noexcept {
+  return blocking && pipe.context().driver().may_spin();
 }
 
 template <OpKind Kind>
@@ -62,37 +59,36 @@ struct WriteCall {
   static constexpr OpKind kind = OpKind::write;
 
   bool at_once(PipeCore& pipe, Descriptor& /*found*/, bool /*blocking*/) const {
-    return outline.status && !pipe.view().has_device_map() && pipe.write_at_once(outline);
+    return outline.legal && !pipe.view().has_device_map() && pipe.write_at_once(outline);
   }
   Status prepare(PipeCore& pipe, Submission& submission) const {
     Request& request = submission.request();
-    request.queued_bytes =
-        outline.status ? outline.message.metadata.size() + outline.tensor_bytes : 0;
+    Message message = *outline.message;
+    request.queued_bytes = outline.legal ? message.metadata.size() + outline.tensor_bytes : 0;
     if (request.mailed) {
       pipe.note_mailed(request);
     }
-    if (!outline.status || !pipe.view().has_device_map()) {
-      return fill(outline, submission);
+    std::vector<Tensor> mapped;
+    if (outline.legal && pipe.view().has_device_map()) {
+      mapped = apply_device_map(*pipe.view().get(&PipeView::Facts::device_map), message.tensors);
+      message.tensors = mapped;
     }
-    const std::vector<Tensor> tensors =
-        apply_device_map(*pipe.view().get(&PipeView::Facts::device_map), outline.message.tensors);
-    return fill(Outline({outline.message.metadata, tensors}), submission);
-  }
-  static Status fill(const Outline& outline, Submission& submission) {
-    if (!outline.status) {
-      return outline.status;
+    Status fault;
+    const Outline sent = outline.legal && mapped.empty() ? outline : Outline::of(message, &fault);
+    if (!fault) {
+      return fault;
     }
     Write& write = submission.make(&Resources::writes);
-    write.fill(outline);
+    write.fill(sent);
     return with_devices(write, "tensor");
   }
 
-  const Outline outline;
+  Outline outline;
 };
 
 struct DescriptorCall : PlainCall<OpKind::read_descriptor> {
   static bool at_once(PipeCore& pipe, Descriptor& found, bool blocking) {
-    return pipe.read_at_once([&](Session& session) {
+    return pipe.take_at_once([&](Session& session) {
       return session.read_descriptor_at_once(found, spins(pipe, blocking));
     });
   }
@@ -103,11 +99,13 @@ struct ReadCall {
   static constexpr OpKind kind = Kind;
 
   bool at_once(PipeCore& pipe, Descriptor& found, bool blocking) const {
-    return pipe.read_at_once([&](Session& session) {
-      return Kind == OpKind::read
-                 ? session.read_at_once(buffers)
-                 : session.read_into_at_once(buffers, found, spins(pipe, blocking));
-    });
+    if constexpr (Kind == OpKind::read) {
+      return pipe.read_at_once(buffers);
+    } else {
+      return pipe.take_at_once([&](Session& session) {
+        return session.read_into_at_once(buffers, found, spins(pipe, blocking));
+      });
+    }
   }
   Status prepare(PipeCore& /*pipe*/, Submission& submission) const {
     Read& read = submission.make(&Resources::reads);
@@ -151,12 +149,53 @@ void prepare(PipeCore& pipe, Submission& submission, const CallOptions& options,
   }
 }
 
+// What follows a failed `at_once` is out of line, so that a call which need not wait stays short.
+
+template <typename Described>
+[[gnu::noinline]] void send(PipeCore& pipe, Submission submission, const CallOptions& options,
+                            Described call) noexcept {
+  prepare(pipe, submission, options, call);
+  submission.send();
+}
+
+template <typename Described>
+void wait(PipeCore& pipe, Entry entry, const CallOptions& options, const Described& call,
+          Outcome& outcome) noexcept try {
+  Submission submission(pipe, entry, Described::kind);
+  prepare(pipe, submission, options, call);
+  submission.wait(outcome);
+} catch (const std::bad_alloc&) {
+  outcome.status = out_of_memory();
+}
+
+template <typename Given>
+Given success(Descriptor& found) noexcept {
+  if constexpr (std::is_same_v<Given, Status>) {
+    return {};
+  } else {
+    return std::move(found);
+  }
+}
+
+template <typename Given, typename Described>
+[[gnu::noinline]] Given wait_for(PipeCore& pipe, Entry entry, const CallOptions& options,
+                                 Described call) noexcept {
+  Outcome outcome;
+  wait(pipe, entry, options, call, outcome);
+  return outcome.status ? success<Given>(outcome.descriptor) : Given(std::move(outcome.status));
+}
+
+template <typename Given = Status>
+[[gnu::cold, gnu::noinline]] Given explain_refusal(const PipeHandle* handle, OpKind kind) {
+  return is_usable(handle) ? blocked_in_callback(name_of(kind)) : empty_handle("Pipe");
+}
+
 /// The form with a callback.
 template <typename Described, typename Argument>
 void post(PipeHandle* handle, Callback<Argument>& callback, const CallOptions& options,
-          const Described& call) {
+          Described call) {
   if (!is_usable(handle)) [[unlikely]] {
-    return fail_elsewhere(std::move(callback), "Pipe");
+    return fail_elsewhere(callback, "Pipe");
   }
   PipeCore& pipe = handle->core();
   const Entry entry(pipe, false);
@@ -166,55 +205,29 @@ void post(PipeHandle* handle, Callback<Argument>& callback, const CallOptions& o
       call.at_once(pipe, submission.request().descriptor, false)) {
     return submission.end_at_once();
   }
-  prepare(pipe, submission, options, call);
-  submission.send();
-}
-
-[[gnu::cold]] Status explain_refusal(const PipeHandle* handle, OpKind kind) {
-  return is_usable(handle) ? blocked_in_callback(name_of(kind)) : empty_handle("Pipe");
-}
-
-/// Out of line, so that a call which need not wait stays short.
-template <typename Described>
-[[gnu::noinline]] void wait(PipeCore& pipe, Entry entry, const CallOptions& options,
-                            const Described& call, Outcome& outcome) noexcept try {
-  Submission submission(pipe, entry, Described::kind);
-  prepare(pipe, submission, options, call);
-  submission.wait(outcome);
-} catch (const std::bad_alloc&) {
-  outcome.status = out_of_memory();
+  send(pipe, submission, options, call);
 }
 
 /// The blocking form. It gives a `Status`, or a `Result<Descriptor>`.
 template <typename Given = Status, typename Described>
-Given block(PipeHandle* handle, const CallOptions& options, const Described& call) {
-  constexpr bool gives_descriptor = !std::is_same_v<Given, Status>;
-  const auto success = [](Descriptor& found) -> Given {
-    if constexpr (gives_descriptor) {
-      return std::move(found);
-    } else {
-      return {};
-    }
-  };
+Given block(PipeHandle* handle, const CallOptions& options, Described call) {
   if (!is_usable(handle) || Loop::in_callback() != nullptr) [[unlikely]] {
-    return explain_refusal(handle, Described::kind);
+    return explain_refusal<Given>(handle, Described::kind);
   }
   PipeCore& pipe = handle->core();
   const Entry entry(pipe, true);
   // Calls that all end at once must not starve the loop. It is tended where that delays nobody:
   // before a wait for a message, and after a write.
   if (Descriptor found; entry.may_end_at_once(options) &&
-                        !(gives_descriptor && pipe.context().loop().neglected()) &&
-                        call.at_once(pipe, found, true)) {
+                        (std::is_same_v<Given, Status> || !pipe.context().loop().neglected()) &&
+                        call.at_once(pipe, found, true)) [[likely]] {
     if (Described::kind == OpKind::read_descriptor) {
       pipe.note_shown();
     }
     entry.leave_unblocked(Described::kind == OpKind::write);
-    return success(found);
+    return success<Given>(found);
   }
-  Outcome outcome;
-  wait(pipe, entry, options, call, outcome);
-  return outcome.status ? success(outcome.descriptor) : Given(std::move(outcome.status));
+  return wait_for<Given>(pipe, entry, options, call);
 }
 
 }  // namespace
@@ -241,11 +254,11 @@ Status Pipe::set_device_map(std::span<const DeviceMapping> map, const CallOption
 
 [[gnu::flatten]] void Pipe::write(const Message& message, Callback<Status> callback,
                                   const CallOptions& options) const {
-  post(handle_.get(), callback, options, WriteCall{Outline(message)});
+  post(handle_.get(), callback, options, WriteCall{Outline::of(message)});
 }
 
 [[gnu::flatten]] Status Pipe::write(const Message& message, const CallOptions& options) const {
-  return block(handle_.get(), options, WriteCall{Outline(message)});
+  return block(handle_.get(), options, WriteCall{Outline::of(message)});
 }
 
 [[gnu::flatten]] void Pipe::read_descriptor(Callback<Result<Descriptor>> callback,

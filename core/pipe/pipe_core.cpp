@@ -173,7 +173,7 @@ Stats PipeCore::stats() {
   return stats;
 }
 
-bool PipeCore::poll() noexcept {
+[[gnu::flatten]] bool PipeCore::poll() noexcept {
   const bool worked = session_.poll();
   observe();
   return worked;
@@ -328,6 +328,7 @@ void PipeCore::observe_change() noexcept {
       !std::exchange(releasing_, true)) {
     loop_.defer(release_task_);
   }
+  unobserved_ = connected_ && !is_selected();
   tell_selectors();
 }
 

@@ -43,12 +43,20 @@ class PipeCore final : public Selectable, private Poller, private SessionHost {
     loop_.activate(*this);
     return true;
   }
-  /// Gives `read(session)`, for one of the session's reads that may end at once.
-  template <typename Read>
-  bool read_at_once(Read read) noexcept {
+  /// Gives `take(session)`, for a call that may take the next message at once.
+  template <typename Take>
+  bool take_at_once(Take take) noexcept {
     loop_.activate(*this);
-    const bool done = read(session_);
+    const bool done = take(session_);
     after_step();
+    return done;
+  }
+  bool read_at_once(std::span<const Buffer> buffers) noexcept {
+    const bool done = session_.read_at_once(buffers);
+    if (session_.owes_credit()) [[unlikely]] {
+      loop_.activate(*this);
+      loop_.flush_soon(*this);
+    }
     return done;
   }
 
@@ -68,7 +76,10 @@ class PipeCore final : public Selectable, private Poller, private SessionHost {
   void give_up(Request& request, Code code) noexcept override;
   void check_times(TimerScan& scan) noexcept override;
   void cut_off() noexcept override;
-  void on_selection_changed() noexcept override { session_.set_selected(is_selected()); }
+  void on_selection_changed() noexcept override {
+    session_.set_selected(is_selected());
+    unobserved_ = false;
+  }
   void callback_threw(OpKind kind, std::string_view what) noexcept override;
 
   bool poll() noexcept override;
@@ -100,11 +111,11 @@ class PipeCore final : public Selectable, private Poller, private SessionHost {
     observe();
   }
   void observe() noexcept {
-    if (!connected_ || !session_.is_steady() || is_selected()) [[unlikely]] {
+    if (!unobserved_ || !session_.is_steady()) [[unlikely]] {
       observe_change();
     }
   }
-  void observe_change() noexcept;
+  [[gnu::noinline]] void observe_change() noexcept;
   void note_connected() noexcept;
   void note_ended() noexcept;
   void release() noexcept;
@@ -113,6 +124,8 @@ class PipeCore final : public Selectable, private Poller, private SessionHost {
   bool connected_ = false;
   bool ended_ = false;
   bool releasing_ = false;
+  /// Connected, and in no selector. Nobody then needs to hear of a step of a steady session.
+  bool unobserved_ = false;
   const std::string address_;
   PipeIo io_;
   Connector connector_{*this, session_, io_};

@@ -48,7 +48,9 @@ class Request final : public Call,
     delete this;
   }
 
-  [[nodiscard]] bool bounded() const noexcept { return deadline != never || stop.stop_possible(); }
+  [[nodiscard]] bool bounded() const noexcept {
+    return timer || deadline != never || stop != std::stop_token();
+  }
   void set_callback(Callback<Status>& callback) noexcept { on_status = std::move(callback); }
   void set_callback(Callback<Result<Descriptor>>& callback) noexcept {
     on_descriptor = std::move(callback);

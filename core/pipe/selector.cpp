@@ -65,7 +65,7 @@ Status Selector::remove(const Listener& listener) const {
 
 void Selector::wait(Callback<Result<Keys>> callback, const CallOptions& options) const {
   if (!detail::is_usable(handle_)) {
-    detail::fail_elsewhere(std::move(callback), "Selector");
+    detail::fail_elsewhere(callback, "Selector");
     return;
   }
   auto keys = std::make_unique<Keys>();

@@ -105,7 +105,7 @@ inline Status blocked_in_callback(std::string_view call) {
 
 /// Answers a call on an empty handle, which has no loop to do so.
 template <typename Argument>
-[[gnu::noinline]] void fail_elsewhere(Callback<Argument> callback, std::string_view type) {
+[[gnu::noinline]] void fail_elsewhere(Callback<Argument>& callback, std::string_view type) {
   if (!callback) {
     return;
   }

@@ -13,12 +13,10 @@ class Closing {
   Closing(Connection& connection, Sender& sender, FrameWriter& writer) noexcept
       : connection_(connection), sender_(sender), writer_(writer) {}
 
-  [[nodiscard]] bool has_begun() const noexcept { return step_ != Step::none; }
   /// Closed but for the delivery of that, which no event announces, or the peer's receipt.
   [[nodiscard]] bool lingering() const noexcept {
     return step_ >= Step::queued && connection_.phase != Phase::ended;
   }
-  void begin() noexcept { step_ = std::max(step_, Step::finishing); }
 
   /// For an open session on which no call is under way.
   void advance() {
@@ -62,7 +60,7 @@ class Closing {
   }
 
  private:
-  enum class Step : std::uint8_t { none, finishing, queued, sent };
+  enum class Step : std::uint8_t { finishing, queued, sent };
 
   /// Without one, a frozen or dying peer cannot be told from one that holds the messages.
   [[nodiscard]] bool needs_receipt() const noexcept {
@@ -83,7 +81,7 @@ class Closing {
   Connection& connection_;
   Sender& sender_;
   FrameWriter& writer_;
-  Step step_ = Step::none;
+  Step step_ = Step::finishing;
   bool peer_saw_all_ = false;
   List<Call> waiters_;
 };

@@ -49,7 +49,7 @@ enum class Phase : std::uint8_t { dialling, greeting, proving, negotiating, open
 /// The receiver's account of the credit that it has given the peer.
 struct PeerCredit {
   /// Each return is a frame, so it waits until a good part has gathered.
-  [[nodiscard]] bool is_due() const noexcept { return answered >= window / 4; }
+  [[nodiscard]] bool is_due() const noexcept { return answered >= due_at; }
   /// A put with credit of its `own` returns that in its answer.
   void hold_put(std::uint64_t cost, bool own) noexcept { (own ? held_by_puts : held) += cost; }
   void free_put(std::uint64_t cost, bool own) noexcept {
@@ -57,6 +57,7 @@ struct PeerCredit {
   }
 
   const std::uint64_t window;
+  const std::uint64_t due_at = window / 4;
   /// What the peer has spent and not got back, and the part of it that is free to return.
   std::uint64_t held = 0;
   std::uint64_t answered = 0;
@@ -87,8 +88,9 @@ class Connection {
       log_trace(operation.kind, operation.id, operation.bytes, event, operation.status);
     }
   }
-  [[gnu::cold]] void log_trace(OpKind kind, std::uint64_t id, std::uint64_t bytes,
-                               std::string_view event, const Status& status = {}) const noexcept;
+  [[gnu::cold, gnu::noinline]] void log_trace(OpKind kind, std::uint64_t id, std::uint64_t bytes,
+                                              std::string_view event,
+                                              const Status& status = {}) const noexcept;
   void want_tick() noexcept {
     if (!std::exchange(ticking, true)) {
       host.schedule_tick();
@@ -119,6 +121,9 @@ class Connection {
   Resources& resources;
   Phase phase = Phase::dialling;
   const bool tracing;
+  /// Open, and not closing.
+  bool is_in_service = false;
+  bool is_closing = false;
   bool ticking = false;
   Features features = 0;
   Fault fault;

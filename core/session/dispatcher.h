@@ -70,8 +70,8 @@ class Dispatcher {
     }
     return !connection.fault;
   }
-  void begin_other_frame();
-  void continue_other_frame();
+  [[gnu::noinline]] void begin_other_frame();
+  [[gnu::noinline]] void continue_other_frame();
   void on_control_frame(const FrameHeader& header, Bytes body);
 
   SessionParts& parts_;

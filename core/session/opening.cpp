@@ -93,6 +93,7 @@ void Opening::negotiate() {
     return;
   }
   connection_.phase = Phase::open;
+  connection_.is_in_service = !connection_.is_closing;
   connected_ = true;
   exposures_.open();
   while (Call* waiter = waiters_.first()) {

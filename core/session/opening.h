@@ -33,10 +33,10 @@ class Opening {
   /// A `nonce` replaces that of the set-up.
   void attach(Transport& socket, const std::optional<Nonce>& nonce);
   /// Gives whether the peer's hello is complete and acceptable.
-  bool read_hello();
+  [[gnu::noinline]] bool read_hello();
   void on_proof(const FrameHeader& header, Bytes body);
   /// Follows whatever may have ended a trial.
-  void negotiate();
+  [[gnu::noinline]] void negotiate();
   void wait(Call& call) noexcept;
   /// Gives whether the fault has ended only the connection, and left the session dialling again.
   bool reject_connection() noexcept;

@@ -17,47 +17,17 @@ Receiver::~Receiver() {
   }
 }
 
-void Receiver::begin_message() {
+void Receiver::check_header() {
   const FrameHeader& header = connection_.input.header();
   const bool has_own_credit =
       (header.flags & message_flag::put) != 0 && connection_.has(feature::put_credit);
-  if (!is_admissible(header)) [[unlikely]] {
+  if (!is_admissible(header)) {
     connection_.fault.breach("message {} claims {} tensors, {} bytes of descriptor and {} in all",
                              next_id_, tensor_count_of(header), head_bytes_of(header),
                              header.length);
-  } else if ((has_own_credit ? credit_.held_by_puts : credit_.held) >= credit_.window)
-      [[unlikely]] {
+  } else if ((has_own_credit ? credit_.held_by_puts : credit_.held) >= credit_.window) {
     connection_.fault.breach("it sent message {} without credit", next_id_);
-  } else {
-    heading_ = &connection_.resources.incoming.take();
   }
-}
-
-bool Receiver::continue_message(Patience patience) {
-  Input& input = connection_.input;
-  if (heading_ != nullptr) {
-    if (patience == Patience::leave_it && askers_.empty() && !selected_ && ended_.ok() &&
-        (input.header().flags & message_flag::put) == 0) {
-      return false;
-    }
-    if (!read_head(*heading_)) {
-      return true;
-    }
-    admit(*heading_);
-  }
-  if (arriving_ != nullptr) {
-    if (patience != Patience::take_all) {
-      return false;
-    }
-    if (input.gather(arriving_->spill, arriving_->inline_bytes)) {
-      arriving_ = nullptr;
-    }
-  } else if (reads_.is_filling()) {
-    reads_.fill();
-  } else if (input.left() != 0 && !connection_.fault) {
-    input.drop_body();
-  }
-  return true;
 }
 
 /// Gives whether the head is whole and good.
@@ -65,10 +35,6 @@ bool Receiver::read_head(DescriptorData& message) {
   Input& input = connection_.input;
   const FrameHeader& header = input.header();
   if (input.left() == header.length) {
-    if (decode_repeat(header, input.at_hand(), message)) [[likely]] {
-      input.skip(head_bytes_of(header));
-      return true;
-    }
     IncomingPool::prepare(message, header);
   }
   if (!input.gather(message.head, head_bytes_of(header))) {
@@ -79,6 +45,17 @@ bool Receiver::read_head(DescriptorData& message) {
     return false;
   }
   return check_routes(message);
+}
+
+void Receiver::read_inline_bytes() {
+  Input& input = connection_.input;
+  if (arriving_ != nullptr) {
+    arriving_ = input.gather(arriving_->spill, arriving_->inline_bytes) ? nullptr : arriving_;
+  } else if (reads_.is_filling()) {
+    reads_.fill();
+  } else if (!connection_.fault) {
+    input.drop_body();
+  }
 }
 
 bool Receiver::check_routes(const DescriptorData& message) {
@@ -93,9 +70,9 @@ bool Receiver::check_routes(const DescriptorData& message) {
   return true;
 }
 
-void Receiver::admit(DescriptorData& message) {
-  message.id = next_id_++;
-  if (connection_.tracing) [[unlikely]] {
+/// Gives whether the message is one for the callers. If not, it has been dealt with.
+bool Receiver::screen(DescriptorData& message) {
+  if (connection_.tracing) {
     std::uint64_t bytes = 0;
     for (const TensorInfo& tensor : message.tensors) {
       bytes += tensor.length;
@@ -105,25 +82,20 @@ void Receiver::admit(DescriptorData& message) {
         fmt::format("pipe to {}: message {} arrived ({} tensors, {} bytes)",
                     connection_.fault.peer(), message.id, message.tensors.size(), bytes));
   }
-  if ((connection_.input.header().flags & message_flag::put) != 0) [[unlikely]] {
-    return land_put(message);
+  if ((connection_.input.header().flags & message_flag::put) != 0) {
+    land_put(message);
+    return false;
   }
-  credit_.held += message.cost;
-  if (!ended_.ok() || message.acknowledged) [[unlikely]] {
-    if (const std::string fault = find_target_fault(message); !ended_.ok() || !fault.empty()) {
-      refuse(message, fault.empty() ? Code::discarded : Code::invalid_device, fault);
-      return retire(*std::exchange(heading_, nullptr));
-    }
-    if (!message.routes.empty()) {
-      routed_.emplace_hint(routed_.end(), message.id, &message);
-    }
+  if (const std::string fault = find_target_fault(message); !ended_.ok() || !fault.empty()) {
+    credit_.held += message.cost;
+    refuse(message, fault.empty() ? Code::discarded : Code::invalid_device, fault);
+    retire(*std::exchange(heading_, nullptr));
+    return false;
   }
-  heading_ = nullptr;
-  arriving_ = message.inline_bytes != 0 ? &message : nullptr;
-  unasked_.push(message);
-  if (!askers_.empty()) {
-    serve_askers();
+  if (!message.routes.empty()) {
+    routed_.emplace_hint(routed_.end(), message.id, &message);
   }
+  return true;
 }
 
 std::string Receiver::find_target_fault(const DescriptorData& message) const {
@@ -251,13 +223,16 @@ void Receiver::answer(Call& call) {
 void Receiver::begin_read(DescriptorData& message, Call& call) {
   auto& read = static_cast<Read&>(*call.operation);
   const bool arriving = &message == arriving_;
+  const auto [piece, tensor] = std::mismatch(
+      read.pieces.begin(), read.pieces.end(), message.tensors.begin(), message.tensors.end(),
+      [](const Piece& own, const TensorInfo& sent) { return own.length == sent.length; });
   Status refusal;
-  if (const std::size_t index = find_misfit(message, read.pieces); index == read.pieces.size()) {
+  if (read.pieces.size() != message.tensor_count) {
     refusal = error(Code::invalid_argument, "{} was given {} buffers for a message of {} tensors",
-                    name_of(call.kind), index, message.tensors.size());
-  } else if (index != fits) {
-    refusal = error(Code::invalid_argument, "buffer {} has {} bytes, but its tensor has {}", index,
-                    read.pieces[index].length, message.tensors[index].length);
+                    name_of(call.kind), read.pieces.size(), message.tensor_count);
+  } else if (piece != read.pieces.end()) {
+    refusal = error(Code::invalid_argument, "buffer {} has {} bytes, but its tensor has {}",
+                    piece - read.pieces.begin(), piece->length, tensor->length);
   } else if (!reads_.begin(read, message, arriving)) {
     refusal = out_of_memory();
   }

@@ -31,9 +31,37 @@ class Receiver {
   enum class Patience : std::uint8_t { leave_it, take_descriptor, take_all };
 
   /// The input has the header of a message.
-  void begin_message();
+  void begin_message() {
+    heading_ = &connection_.resources.incoming.take();
+    // A header that has passed before needs no second look.
+    repeats_ = connection_.input.header() == heading_->repeatable;
+    if (!repeats_ || credit_.held >= credit_.window) [[unlikely]] {
+      check_header();
+    }
+  }
   /// Reads on in that frame. Gives false if it has left bytes unread out of patience.
-  bool continue_message(Patience patience);
+  bool continue_message(Patience patience) {
+    Input& input = connection_.input;
+    if (heading_ != nullptr) {
+      if (patience == Patience::leave_it && askers_.empty() && !selected_ && ended_.ok() &&
+          (input.header().flags & message_flag::put) == 0) {
+        return false;
+      }
+      if (std::exchange(repeats_, false) && decode_repeat(input.at_hand(), *heading_)) [[likely]] {
+        input.skip(heading_->head.size());
+      } else if (!read_head(*heading_)) {
+        return true;
+      }
+      admit(*heading_);
+    }
+    if (arriving_ != nullptr && patience != Patience::take_all) {
+      return false;
+    }
+    if (input.left() != 0) {
+      read_inline_bytes();
+    }
+    return true;
+  }
   /// Whether a call waits for bytes of the stream.
   [[nodiscard]] bool hungry() const noexcept { return !askers_.empty() || reads_.is_filling(); }
   void on_withdraw(std::uint64_t id);
@@ -57,23 +85,27 @@ class Receiver {
     return Access::share_first(message);
   }
   void note_shown() noexcept { ++shown_; }
-  /// Answers one of those two, if it fits these host buffers and all its bytes are at hand.
+  /// Answers one of those two on a steady session, if it fits these host buffers and all its bytes
+  /// are at hand.
   bool read_at_once(DescriptorData& message, std::span<const Buffer> buffers,
                     OpKind kind) noexcept {
-    const Bytes bytes = &message == arriving_ ? connection_.input.at_hand() : message.spill.view();
-    if (message.acknowledged || message.fate != DescriptorData::Fate::readable ||
-        reads_.has_calls() || bytes.size() < message.inline_bytes ||
-        (&message == arriving_ && !message.spill.empty()) ||
-        find_misfit(message, buffers) != fits ||
-        !std::all_of(buffers.begin(), buffers.end(), is_plain_host_memory<Buffer>)) {
+    const bool arriving = &message == arriving_;
+    const Bytes bytes = arriving ? connection_.input.at_hand() : message.spill.view();
+    if (message.acknowledged || reads_.has_calls() || bytes.size() < message.inline_bytes ||
+        (arriving && !message.spill.empty()) || buffers.size() != message.tensor_count) {
       return false;
+    }
+    const TensorInfo* tensor = message.tensors.data();
+    for (const Buffer& buffer : buffers) {
+      if (buffer.length != (tensor++)->length || !is_plain_host_memory(buffer)) {
+        return false;
+      }
     }
     const std::byte* from = bytes.data();
     for (const Buffer& buffer : buffers) {
-      copy_bytes(buffer.data, from, buffer.length);
-      from += buffer.length;
+      copy_bytes(buffer.data, std::exchange(from, from + buffer.length), buffer.length);
     }
-    if (&message == arriving_) {
+    if (arriving) {
       connection_.input.skip(message.inline_bytes);
     }
     connection_.counters.received.add_message(message.inline_bytes);
@@ -103,35 +135,37 @@ class Receiver {
  private:
   using Messages = List<DescriptorData>;
 
-  static constexpr std::size_t fits = ~std::size_t{0};
-  /// The first buffer or piece that does not have its tensor's length, or their count if that is
-  /// wrong.
-  template <typename Views>
-  static std::size_t find_misfit(const DescriptorData& message, const Views& views) noexcept {
-    if (views.size() != message.tensors.size()) {
-      return views.size();
+  [[gnu::noinline]] void check_header();
+  [[gnu::noinline]] bool read_head(DescriptorData& message);
+  [[gnu::noinline]] void read_inline_bytes();
+  void admit(DescriptorData& message) {
+    message.id = next_id_++;
+    if ((message.acknowledged || connection_.tracing || !ended_.ok()) && !screen(message)) {
+      return;
     }
-    for (std::size_t index = 0; index < views.size(); ++index) {
-      if (views[index].length != message.tensors[index].length) {
-        return index;
-      }
+    credit_.held += message.cost;
+    heading_ = nullptr;
+    arriving_ = message.inline_bytes != 0 ? &message : nullptr;
+    unasked_.push(message);
+    if (!askers_.empty()) {
+      serve_askers();
     }
-    return fits;
   }
-
-  bool read_head(DescriptorData& message);
-  void admit(DescriptorData& message);
+  [[gnu::noinline]] bool screen(DescriptorData& message);
   bool check_routes(const DescriptorData& message);
   [[nodiscard]] std::string find_target_fault(const DescriptorData& message) const;
   void land_put(DescriptorData& put);
   void serve_askers();
-  void begin_read(DescriptorData& message, Call& call);
+  [[gnu::noinline]] void begin_read(DescriptorData& message, Call& call);
   void refuse(DescriptorData& message, Code code, std::string_view why = {});
+  [[gnu::noinline]] void forget_routes(const DescriptorData& message) noexcept {
+    routed_.erase(message.id);
+  }
   void retire(DescriptorData& message) noexcept {
     Messages::remove(message);
     arriving_ = &message == arriving_ ? nullptr : arriving_;
-    if (!message.routes.empty()) {
-      routed_.erase(message.id);
+    if (message.acknowledged) [[unlikely]] {
+      forget_routes(message);
     }
     credit_.answered += message.cost;
     connection_.resources.incoming.give_back(message);
@@ -153,6 +187,8 @@ class Receiver {
 
   /// The message whose head is arriving.
   DescriptorData* heading_ = nullptr;
+  /// Its header is that of the message which it last held.
+  bool repeats_ = false;
   /// The unanswered message whose inline bytes are arriving.
   DescriptorData* arriving_ = nullptr;
   std::uint64_t next_id_ = 0;

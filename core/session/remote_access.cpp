@@ -77,6 +77,9 @@ void RemoteAccess::begin(OneSided& call) {
     OperationQueue::remove(call);
   } else if (call.kind == OpKind::put) {
     sender_.take_over(call);
+  } else if (known->routes.empty() && !connection_.is_synced(call.confirmation)) {
+    // One that was revoked before the pipe had connected has none, and its notice follows.
+    connection_.set_state(call, OpState::awaiting_token);
   } else {
     fail(call, Code::unreachable,
          "no permitted channel can carry the get" +

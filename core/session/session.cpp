@@ -50,7 +50,7 @@ void Session::begin(Call& call) {
       exposures.revoke(call);
       break;
     default:
-      if (fault || closing.has_begun()) [[unlikely]] {
+      if (fault || connection.is_closing) [[unlikely]] {
         return connection.end_call(
             call, fault ? fault.lasting_status() : fault.describe(Code::closed, closed_here));
       }
@@ -135,8 +135,9 @@ void Session::close() noexcept {
 }
 
 void Session::begin_close() {
-  if (const Fault& fault = connection.fault; !closing.has_begun()) {
-    closing.begin();
+  if (const Fault& fault = connection.fault; !connection.is_closing) {
+    connection.is_closing = true;
+    connection.is_in_service = false;
     const bool failed = fault && fault.status().code() != Code::closed;
     receiver.close(failed ? fault.lasting_status() : fault.describe(Code::closed, closed_here));
   }
@@ -159,7 +160,7 @@ void Session::give_up_connecting(Code code, std::string_view cause) noexcept {
   guarded([&] { connection.fault.give_up(code, Code::unreachable, cause); });
 }
 
-bool Session::poll() noexcept {
+[[gnu::flatten]] bool Session::poll() noexcept {
   bool worked = true;
   guarded([&] {
     worked =
@@ -184,22 +185,30 @@ bool Session::pump(Patience patience) {
       worked |= dispatcher_.pump(patience);
     }
   }
-  if ((reads.wants_turn() || paths.has_woken() || remote.wants_turn() || exposures.wants_turn()) &&
-      (!connection.fault || phase() == Phase::ended)) {
-    worked |= paths.has_woken();
+  if (paths.has_woken() || reads.wants_turn() || remote.wants_turn() || exposures.wants_turn() ||
+      writer.has_work()) {
+    worked |= do_chores();
+  }
+  return worked || connection.input.position() + connection.changes != before ||
+         (connection.fault && phase() != Phase::ended);
+}
+
+/// All of a turn that follows the input.
+bool Session::do_chores() {
+  PathSet& paths = connection.paths;
+  bool worked = paths.has_woken();
+  if (!connection.fault || phase() == Phase::ended) {
     paths.work_woken();
     opening.negotiate();
     reads.poll();
     remote.poll();
     exposures.poll();
-    worked |= paths.has_woken();
   }
-  if (writer.has_work() && connection.running()) {
+  if (connection.running()) {
     worked |= writer.pump();
     writer.flush();
   }
-  return worked || connection.input.position() + connection.changes != before ||
-         (connection.fault && phase() != Phase::ended);
+  return worked || paths.has_woken();
 }
 
 void Session::flush() noexcept {
@@ -248,15 +257,25 @@ void Session::tick() noexcept {
         connection.progress.report(connection.output);
       }
     }
-    if (phase() != Phase::ended && (!idle() || exposures.has_calls() || closing.has_begun())) {
+    if (phase() != Phase::ended && (!idle() || exposures.has_calls() || connection.is_closing)) {
       connection.want_tick();
     }
   });
 }
 
+bool Session::spin(Transport& in) noexcept {
+  // About two microseconds, for which nothing else on the loop is polled.
+  for (int looks = 512; looks != 0; --looks) {
+    if (!in.peek().empty()) {
+      return true;
+    }
+  }
+  return false;
+}
+
 void Session::after_step() noexcept {
   try {
-    if (closing.has_begun() && phase() == Phase::open && !connection.fault && idle()) {
+    if (connection.is_closing && phase() == Phase::open && !connection.fault && idle()) {
       closing.advance();
     }
   } catch (const std::bad_alloc&) {

@@ -17,7 +17,7 @@ class Session : private SessionParts {
   [[nodiscard]] bool connected() const noexcept { return opening.connected(); }
   /// Open, and neither closing nor failed.
   [[nodiscard]] bool is_steady() const noexcept {
-    return connection.phase == Phase::open && !closing.has_begun() && !connection.fault;
+    return connection.is_in_service && !connection.fault;
   }
   /// Ended, with nothing in flight. The socket is no longer used.
   [[nodiscard]] bool finished() const noexcept {
@@ -62,7 +62,7 @@ class Session : private SessionParts {
     return false;
   }
   /// `note_shown` follows once the caller has the descriptor.
-  bool read_descriptor_at_once(Descriptor& descriptor, std::uint32_t spins = 0) noexcept {
+  bool read_descriptor_at_once(Descriptor& descriptor, bool spins = false) noexcept {
     DescriptorData* message = find_unasked(spins);
     if (message != nullptr) {
       descriptor = receiver.give(*message);
@@ -76,7 +76,7 @@ class Session : private SessionParts {
            receiver.read_at_once(*message, buffers, OpKind::read);
   }
   bool read_into_at_once(std::span<const Buffer> buffers, Descriptor& descriptor,
-                         std::uint32_t spins = 0) noexcept {
+                         bool spins = false) noexcept {
     DescriptorData* message = find_unasked(spins);
     if (message == nullptr) {
       return false;
@@ -116,6 +116,7 @@ class Session : private SessionParts {
   bool arm() noexcept;
   void disarm() noexcept;
   [[nodiscard]] bool has_output() const noexcept { return writer.has_news(); }
+  [[nodiscard]] bool owes_credit() const noexcept { return connection.peer_credit.is_due(); }
   void flush() noexcept;
   /// All that `flush` has to do after `write_at_once`.
   void flush_transport() { writer.flush(); }
@@ -133,21 +134,20 @@ class Session : private SessionParts {
     } catch (const std::bad_alloc&) {
       connection.fault.raise(out_of_memory());
     }
-    if (closing.has_begun() || connection.fault || !connection.spent.empty()) {
+    if (!is_steady() || !connection.spent.empty()) {
       after_step();
     }
   }
   /// The message that the next `read_descriptor` would give, if it has come. Where looking is
-  /// cheap, it looks `spins` times more.
-  DescriptorData* find_unasked(std::uint32_t spins) noexcept {
+  /// cheap, `spins` has it look for a moment more.
+  DescriptorData* find_unasked(bool spins) noexcept {
     if (!is_steady() || receiver.has_askers()) {
       return nullptr;
     }
     if (receiver.first_unasked() == nullptr) {
-      for (Transport& in = connection.link.input(); in.arrives_unaided() && in.peek().empty();) {
-        if (spins-- == 0) {
-          return nullptr;
-        }
+      Transport& in = connection.link.input();
+      if (in.arrives_unaided() && in.peek().empty() && !(spins && spin(in))) {
+        return nullptr;
       }
       guarded([this] { dispatcher_.pump(Patience::take_descriptor); });
       dispatcher_.polls_held = 0;
@@ -155,8 +155,10 @@ class Session : private SessionParts {
     return receiver.first_unasked();
   }
 
-  void after_step() noexcept;
+  [[gnu::noinline]] static bool spin(Transport& in) noexcept;
+  [[gnu::noinline]] void after_step() noexcept;
   bool pump(Patience patience);
+  [[gnu::noinline]] bool do_chores();
   void begin(Call& call);
   void begin_close();
   void give_up_closing(Call& call) noexcept;

@@ -84,6 +84,7 @@ std::string decode_message(const FrameHeader& header, DescriptorData& message) {
   message.has_device_target = false;
   message.acknowledged = (header.flags & message_flag::acknowledged) != 0;
   message.inline_bytes = header.length - head_bytes_of(header);
+  message.tensor_count = count;
   message.cost = cost_of(header.length, count);
   message.tensors.clear();
   message.extents.clear();

@@ -24,16 +24,15 @@ inline bool is_admissible(const FrameHeader& header) noexcept {
 /// nothing.
 std::string decode_message(const FrameHeader& header, DescriptorData& message);
 
-/// Spares most of that where `message` last held one with the same header and records. `head` is
-/// where it lies in the transport, and only its metadata is copied. Gives false, having done
-/// nothing, if anything else differs.
-inline bool decode_repeat(const FrameHeader& header, Bytes head, DescriptorData& message) noexcept {
+/// Spares all that for a frame whose header is `message.repeatable`, if its records are the same
+/// too. `head` is where it lies in the transport, and only its metadata is copied. Gives false,
+/// having done nothing, if they differ.
+inline bool decode_repeat(Bytes head, DescriptorData& message) noexcept {
   constexpr std::size_t start = sizeof(std::uint32_t);
   const std::size_t records = start + message.metadata.size();
   std::byte* own = message.head.data();
-  if (std::memcmp(&header, &message.repeatable, sizeof header) != 0 ||
-      head.size() < message.head.size() || std::memcmp(head.data(), own, start) != 0 ||
-      std::memcmp(head.data() + records, own + records, message.head.size() - records) != 0) {
+  if (head.size() < message.head.size() || std::memcmp(head.data(), own, start) != 0 ||
+      !same_bytes(head.data() + records, own + records, message.head.size() - records)) {
     return false;
   }
   copy_bytes(own + start, head.data() + start, message.metadata.size());

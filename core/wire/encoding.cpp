@@ -73,14 +73,51 @@ Status check_fields(const Tensor& tensor, std::size_t index) {
   return {};
 }
 
+Status measure(Outline& outline, std::size_t first) {
+  const auto& [metadata, tensors] = *outline.message;
+  if (tensors.size() > limits::max_tensors) {
+    return past_limit("the number of tensors", tensors.size(), limits::max_tensors);
+  }
+  if (metadata.size() > limits::max_metadata_bytes) {
+    return past_limit("the metadata's length", metadata.size(), limits::max_metadata_bytes);
+  }
+  if (metadata.data() == nullptr && !metadata.empty()) {
+    return error(Code::invalid_argument, "the metadata has a length but null data");
+  }
+  for (std::size_t index = first; index < tensors.size(); ++index) {
+    const Tensor& tensor = tensors[index];
+    if (Status fault = check_memory(
+            {const_cast<void*>(tensor.data), tensor.length, tensor.device, tensor.stream}, "tensor",
+            index);
+        !fault) {
+      return fault;
+    }
+    if (tensor.length > max_message_bytes - outline.tensor_bytes) {
+      return error(Code::invalid_argument, "tensor {} claims {} bytes, more than memory can hold",
+                   index, tensor.length);
+    }
+    if (Status fault = check_fields(tensor, index); !fault) {
+      return fault;
+    }
+    outline.uses_devices |=
+        tensor.device != Device{} || tensor.target.value_or(Device{}) != Device{};
+    outline.tensor_bytes += tensor.length;
+    outline.head_bytes += min_record_bytes;
+    put_fields(tensor, ByteCounter{outline.head_bytes});
+    if (outline.head_bytes > limits::max_descriptor_bytes) {
+      return past_limit(fmt::format("the descriptor's length up to tensor {}", index),
+                        outline.head_bytes, limits::max_descriptor_bytes);
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
-Status check_memory(const Buffer& memory, std::string_view noun, std::size_t index) noexcept {
+Status check_memory(const Buffer& memory, std::string_view noun, std::size_t index) {
   if (!is_well_formed(memory.device)) {
-    return unless_out_of_memory([&] {
-      return error(Code::invalid_device, "{} {} is on {}, which is not a device", noun, index,
-                   to_string(memory.device));
-    });
+    return error(Code::invalid_device, "{} {} is on {}, which is not a device", noun, index,
+                 to_string(memory.device));
   }
   if (memory.data == nullptr && memory.length != 0) {
     return error(Code::invalid_argument, "{} {} has {} bytes but null data", noun, index,
@@ -92,47 +129,14 @@ Status check_memory(const Buffer& memory, std::string_view noun, std::size_t ind
   return {};
 }
 
-void Outline::refuse_whole() noexcept {
-  if (message.tensors.size() > limits::max_tensors) {
-    status = past_limit("the number of tensors", message.tensors.size(), limits::max_tensors);
-  } else if (message.metadata.size() > limits::max_metadata_bytes) {
-    status =
-        past_limit("the metadata's length", message.metadata.size(), limits::max_metadata_bytes);
-  } else {
-    status = error(Code::invalid_argument, "the metadata has a length but null data");
+Outline Outline::measure_rest(Outline outline, std::size_t first, Status* fault) noexcept {
+  const Status status = unless_out_of_memory([&] { return measure(outline, first); });
+  outline.legal = status.ok();
+  outline.has_fields = true;
+  if (fault != nullptr) {
+    *fault = status;
   }
-}
-
-bool Outline::measure_fields(const Tensor& tensor) noexcept try {
-  const auto index = static_cast<std::size_t>(&tensor - message.tensors.data());
-  const auto refuse = [this](Status why) {
-    status = std::move(why);
-    return false;
-  };
-  has_fields_ = true;
-  if (!is_plain_host_memory(tensor)) {
-    const Buffer memory{const_cast<void*>(tensor.data), tensor.length, tensor.device,
-                        tensor.stream};
-    if (Status fault = check_memory(memory, "tensor", index); !fault) {
-      return refuse(fault);
-    }
-  }
-  if (tensor.length > max_message_bytes - tensor_bytes) {
-    return refuse(error(Code::invalid_argument,
-                        "tensor {} claims {} bytes, more than memory can hold", index,
-                        tensor.length));
-  }
-  if (Status fault = check_fields(tensor, index); !fault) {
-    return refuse(fault);
-  }
-  uses_devices |= tensor.device != Device{} || tensor.target.value_or(Device{}) != Device{};
-  put_fields(tensor, ByteCounter{head_bytes});
-  return head_bytes <= limits::max_descriptor_bytes ||
-         refuse(past_limit(fmt::format("the descriptor's length up to tensor {}", index),
-                           head_bytes, limits::max_descriptor_bytes));
-} catch (const std::bad_alloc&) {
-  status = out_of_memory();
-  return false;
+  return outline;
 }
 
 std::byte* Outline::encode_fields(const Tensor& tensor, std::byte* to) noexcept {

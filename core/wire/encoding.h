@@ -31,61 +31,59 @@ bool is_plain_host_memory(const View& view) noexcept {
          (view.data != nullptr || view.length == 0);
 }
 
-/// Checks that a caller's memory, which is not plain host memory, is well formed.
-Status check_memory(const Buffer& memory, std::string_view noun, std::size_t index) noexcept;
+/// Checks that a caller's memory is well formed.
+Status check_memory(const Buffer& memory, std::string_view noun, std::size_t index);
 
 /// A caller's message, checked and measured. It refers to the message.
-class Outline {
- public:
-  explicit Outline(const Message& of) noexcept
-      : message(of), head_bytes(sizeof(std::uint32_t) + of.metadata.size()) {
-    if (of.tensors.size() > limits::max_tensors ||
-        of.metadata.size() > limits::max_metadata_bytes ||
-        (of.metadata.data() == nullptr && !of.metadata.empty())) [[unlikely]] {
-      refuse_whole();
-      return;
+struct Outline {
+  /// If the message is not `legal`, `fault` is told why, and the rest is of no use.
+  static Outline of(const Message& message, Status* fault = nullptr) noexcept {
+    Outline outline{&message, sizeof(std::uint32_t) + message.metadata.size()};
+    if (message.tensors.size() > limits::max_tensors ||
+        message.metadata.size() > limits::max_metadata_bytes ||
+        (!message.metadata.empty() && message.metadata.data() == nullptr)) [[unlikely]] {
+      return measure_rest(outline, 0, fault);
     }
-    for (const Tensor& tensor : of.tensors) {
-      head_bytes += min_record_bytes;
-      if ((has_fields_ || !is_plain_host_memory(tensor) || !tensor.name.empty() || tensor.dtype ||
-           tensor.shape || tensor.target || tensor.length > max_message_bytes - tensor_bytes) &&
-          !measure_fields(tensor)) {
-        return;
+    for (const Tensor& tensor : message.tensors) {
+      if (!is_plain_host_memory(tensor) || !tensor.name.empty() || tensor.dtype || tensor.shape ||
+          tensor.target || tensor.length > max_message_bytes - outline.tensor_bytes) {
+        return measure_rest(outline, static_cast<std::size_t>(&tensor - message.tensors.data()),
+                            fault);
       }
-      tensor_bytes += tensor.length;
+      outline.head_bytes += min_record_bytes;
+      outline.tensor_bytes += tensor.length;
     }
+    return outline;
   }
 
-  /// Writes the head to memory that has room for `head_bytes`, and gives its end.
-  std::byte* encode(std::byte* to) const noexcept {
+  /// Writes the head to memory that has room for `head_bytes`.
+  void encode(std::byte* to) const noexcept {
     ByteCursor head{to};
-    head.put(static_cast<std::uint32_t>(message.metadata.size()));
-    head.append(message.metadata);
-    for (const Tensor& tensor : message.tensors) {
+    head.put(static_cast<std::uint32_t>(message->metadata.size()));
+    head.append(message->metadata);
+    for (const Tensor& tensor : message->tensors) {
       head.put(std::uint64_t{tensor.length});
-      if (has_fields_) {
+      if (has_fields) {
         head.next = encode_fields(tensor, head.next);
       } else {
         head.put(std::uint8_t{0});
       }
     }
-    return head.next;
   }
 
-  const Message& message;
-  /// What is wrong with it, if anything. The rest is then of no use.
-  Status status;
+  const Message* message;
   std::size_t head_bytes;
   std::uint64_t tensor_bytes = 0;
+  bool legal = true;
+  bool has_fields = false;
   /// A tensor lies on a GPU, or targets one.
   bool uses_devices = false;
 
  private:
-  void refuse_whole() noexcept;
-  bool measure_fields(const Tensor& tensor) noexcept;
-  static std::byte* encode_fields(const Tensor& tensor, std::byte* to) noexcept;
-
-  bool has_fields_ = false;
+  /// Goes on from the first tensor that has fields, or a fault.
+  [[gnu::noinline]] static Outline measure_rest(Outline outline, std::size_t first,
+                                                Status* fault) noexcept;
+  [[gnu::noinline]] static std::byte* encode_fields(const Tensor& tensor, std::byte* to) noexcept;
 };
 
 }  // namespace tensorwire::detail

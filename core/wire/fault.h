@@ -38,7 +38,7 @@ class Fault {
     return error(code, "pipe to {}: {}", peer_, cause);
   }
 
-  void raise(Status status) noexcept {
+  [[gnu::noinline]] void raise(Status status) noexcept {
     if (status_.ok()) {
       status_ = std::move(status);
     }

@@ -37,6 +37,7 @@ struct DescriptorData : ListHook<> {
   ByteBuffer spill;
   std::uint64_t id = 0;
   std::uint64_t cost = 0;
+  std::size_t tensor_count = 0;
   std::size_t inline_bytes = 0;
   bool acknowledged = false;
   bool has_device_target = false;
@@ -80,9 +81,11 @@ class IncomingPool {
   /// Empties a message that is to hold the head of this frame.
   static void prepare(DescriptorData& message, const FrameHeader& header) noexcept;
   void give_back(DescriptorData& message) noexcept {
-    DescriptorData*& slot = recent_[recent_[0] == nullptr ? 0 : 1];
-    if (slot == nullptr && message.head.capacity() + message.spill.capacity() <= small_bytes) {
-      slot = &message;
+    const bool is_small = message.head.capacity() + message.spill.capacity() <= small_bytes;
+    if (is_small && recent_[0] == nullptr) [[likely]] {
+      recent_[0] = &message;
+    } else if (is_small && recent_[1] == nullptr) {
+      recent_[1] = &message;
     } else {
       put_away(message);
     }
@@ -92,8 +95,8 @@ class IncomingPool {
   static constexpr std::size_t small_bytes = std::size_t{32} << 10;
 
   static void let_go(DescriptorData& message) noexcept;
-  DescriptorData& take_another();
-  void put_away(DescriptorData& message) noexcept;
+  [[gnu::noinline]] DescriptorData& take_another();
+  [[gnu::noinline]] void put_away(DescriptorData& message) noexcept;
   void reclaim() noexcept;
   void shelve(DescriptorData& message) noexcept;
 

@@ -18,15 +18,8 @@ class Input {
     if (next.size() >= sizeof header_ && header_bytes_ == 0) [[likely]] {
       std::memcpy(&header_, next.data(), sizeof header_);
       in.skip(sizeof header_);
-    } else if (next.empty() && in.arrives_unaided()) {
+    } else if ((next.empty() && in.arrives_unaided()) || !gather_header()) {
       return false;
-    } else {
-      header_bytes_ += in.read(reinterpret_cast<std::byte*>(&header_) + header_bytes_,
-                               sizeof header_ - header_bytes_);
-      if (header_bytes_ < sizeof header_) {
-        return false;
-      }
-      header_bytes_ = 0;
     }
     left_ = header_.length;
     announced_ += sizeof header_ + left_;
@@ -75,6 +68,14 @@ class Input {
   void clear() noexcept { header_bytes_ = left_ = 0; }
 
  private:
+  [[gnu::noinline]] bool gather_header() {
+    header_bytes_ += link_.read(reinterpret_cast<std::byte*>(&header_) + header_bytes_,
+                                sizeof header_ - header_bytes_);
+    const bool whole = header_bytes_ == sizeof header_;
+    header_bytes_ = whole ? 0 : header_bytes_;
+    return whole;
+  }
+
   /// Memory for a long body is taken in steps, as its bytes really come.
   static constexpr std::size_t gather_step = limits::max_inline_message_bytes;
 

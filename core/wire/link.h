@@ -83,8 +83,8 @@ class Link {
   [[nodiscard]] bool has_receipt() const noexcept { return has_receipt_; }
 
  private:
-  bool poll_transports();
-  bool handle_starvation();
+  [[gnu::noinline]] bool poll_transports();
+  [[gnu::noinline]] bool handle_starvation();
   bool read_notice();
   void halt(const Status& why);
   void advance();

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "platform/token.h"
 #include "tensorwire/limits.h"
@@ -92,6 +93,10 @@ struct FrameHeader {
   /// Of the body that follows.
   std::uint32_t length = 0;
   std::uint64_t argument = 0;
+
+  bool operator==(const FrameHeader& other) const noexcept {
+    return std::memcmp(this, &other, sizeof other) == 0;
+  }
 };
 static_assert(sizeof(FrameHeader) == 16);
 

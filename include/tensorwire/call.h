@@ -98,6 +98,10 @@ class Callback {
     }
     return *this;
   }
+  Callback& operator=(std::nullptr_t) noexcept {
+    reset();
+    return *this;
+  }
   Callback(const Callback&) = delete;
   Callback& operator=(const Callback&) = delete;
   ~Callback() { reset(); }

@@ -385,7 +385,7 @@ TEST(DamagedDescriptor, IsRefusedOrHoldsTogether) {
   const Tensor tensor{values.data(), sizeof values, "weights", dtypes::float32, shape};
   const std::array tensors{tensor, tensor};
   const Message sent{"step", tensors};
-  const Outline outline(sent);
+  const Outline outline = Outline::of(sent);
   std::vector<std::byte> good(outline.head_bytes);
   outline.encode(good.data());
   const FrameHeader header{.type = FrameType::message,
@@ -401,7 +401,7 @@ TEST(DamagedDescriptor, IsRefusedOrHoldsTogether) {
     const std::size_t at = random() % good.size();
     damaged[at] = static_cast<std::byte>(random());
     // Only the metadata may differ from what has been checked before.
-    ASSERT_EQ(decode_repeat(header, damaged, message), damaged == good || (at >= 4 && at < 8));
+    ASSERT_EQ(decode_repeat(damaged, message), damaged == good || (at >= 4 && at < 8));
     message.head.truncate(0);
     message.head.append(damaged);
     if (decode_message(header, message).empty()) {

@@ -113,7 +113,9 @@ void SimulatedEnd::write() {
     }
   }
   ++pending_calls_;
-  start(call, [&] { return session_.write_at_once(Outline({bytes_of(call.message), tensors})); });
+  start(call, [&] {
+    return session_.write_at_once(Outline::of({bytes_of(call.message), tensors}));
+  });
 }
 
 void SimulatedEnd::read_descriptor() {
@@ -155,6 +157,10 @@ bool SimulatedEnd::answer(bool always_read) {
     in_hand_.pop_front();
   }
   start(call, [&] { return call.kind == OpKind::read && session_.read_at_once(call.buffers()); });
+  // A message that has been withdrawn takes any read for its answer.
+  if (call.expected != Code::ok && call.status.code() == Code::cancelled) {
+    in_hand_.pop_front();
+  }
   return true;
 }
 
@@ -303,7 +309,11 @@ void SimulatedEnd::run_callbacks() {
 }
 
 void SimulatedEnd::on_ended(Attempt& call) {
-  const Code code = call.status.code();
+  // A write that has wholly left succeeds when it is given up. A real pipe would have checked its
+  // targets before that.
+  const bool unchecked =
+      call.status.ok() && call.expiry != Code::ok && call.expected == Code::invalid_device;
+  const Code code = unchecked ? call.expected : call.status.code();
   const bool asks = call.kind == OpKind::read_descriptor || call.kind == OpKind::read_into;
   SCOPED_TRACE(std::string(name_of(call.kind)) + ": " + call.status.message());
   ASSERT_EQ(++call.endings, 1);

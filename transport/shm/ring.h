@@ -89,22 +89,21 @@ class RingWriter {
 
   /// As `Transport::claim`.
   std::byte* claim(std::size_t size) noexcept {
-    if (size > static_cast<std::size_t>(end_ - next_)) {
-      if (next_ != nullptr) {
-        publish();
-      }
-      if (!open(false) || size > static_cast<std::size_t>(end_ - next_)) {
-        return nullptr;
-      }
+    if (next_ == nullptr && size <= packet_bytes && position_ < roomy_until_) [[likely]] {
+      begin_packet(header_bytes, packet_bytes);
+    } else if (size > static_cast<std::size_t>(end_ - next_)) {
+      return claim_in_new_packet(size);
     }
-    if (end_ - next_ > claim_prefetch_bytes) {
-      prefetch_to_write(next_ + claim_prefetch_bytes);
-    }
+    prefetch_to_write(next_ + claim_prefetch_bytes);
     return std::exchange(next_, next_ + size);
   }
 
-  /// For what is written from now on.
-  void set_style(CopyStyle style) noexcept { style_ = style; }
+  /// For what is written from now on. What was streamed may be published only after a call of this.
+  void set_style(CopyStyle style) noexcept {
+    if (std::exchange(style_, style) == CopyStyle::streaming) {
+      finish_streaming();
+    }
+  }
   void set_long_laps(bool long_laps) noexcept { long_laps_ = long_laps; }
   /// Turns back now, if it is past a short lap. Gives whether the reader has left that part too,
   /// but for the last `packet_bytes`, which it may be slow to release.
@@ -126,6 +125,12 @@ class RingWriter {
   /// A run of small messages then finds its lines ready.
   static constexpr std::ptrdiff_t claim_prefetch_bytes = 256;
 
+  void begin_packet(std::size_t skipped, std::size_t room) noexcept {
+    packet_ = ring_.data + position_ % ring_bytes;
+    start_ = next_ = packet_ + skipped;
+    end_ = start_ + room;
+  }
+  [[gnu::noinline]] std::byte* claim_in_new_packet(std::size_t size) noexcept;
   void turn_back_if_due() noexcept;
   std::size_t write_across(const std::byte* from, std::size_t size) noexcept;
   bool open(bool aligned) noexcept;
@@ -135,12 +140,14 @@ class RingWriter {
   /// Of the open packet, or of the next.
   std::uint64_t position_ = 0;
   std::uint64_t consumed_ = 0;
-  /// The open packet's bytes; all null if there is none.
+  /// A packet that starts before this position has its full room, with no look at the reader.
+  std::uint64_t roomy_until_ = 0;
+  /// The open packet and its bytes. The last two are null if there is none.
+  std::byte* packet_ = nullptr;
   std::byte* start_ = nullptr;
   std::byte* next_ = nullptr;
   std::byte* end_ = nullptr;
   CopyStyle style_ = CopyStyle::vector;
-  bool streamed_ = false;
   bool long_laps_ = false;
   bool published_ = false;
   bool corrupt_ = false;
@@ -157,8 +164,11 @@ class RingReader {
   Bytes next() noexcept;
   /// Gives the room of every packet so far back to the writer, if enough has gathered. Gives
   /// whether the writer must then be woken.
+  [[nodiscard]] bool release_is_due() const noexcept {
+    return position_ - released_ >= release_bytes;
+  }
   bool release() noexcept {
-    if (position_ - released_ < release_bytes) {
+    if (!release_is_due()) {
       return false;
     }
     released_ = position_;
@@ -177,6 +187,9 @@ class RingReader {
  private:
   /// Each release moves a cache line between cores, so small packets share one.
   static constexpr std::size_t release_bytes = short_lap_bytes / 16;
+
+  /// For a header that is no packet's. Gives the packet at the start of the ring, if that is next.
+  [[gnu::noinline]] Bytes turn_back(std::uint64_t header) noexcept;
 
   RingView ring_;
   std::uint64_t position_ = 0;
@@ -215,32 +228,29 @@ inline bool RingWriter::open(bool aligned) noexcept {
   const std::size_t offset = position_ % ring_bytes;
   const std::size_t skipped =
       aligned && offset + line_bytes < ring_bytes ? line_bytes : header_bytes;
-  start_ = next_ = ring_.data + offset + skipped;
-  end_ = start_ + std::min(packet_bytes, ring_bytes - offset - skipped);
+  begin_packet(skipped, std::min(packet_bytes, ring_bytes - offset - skipped));
+  roomy_until_ = std::min(consumed_ + ring_bytes, position_ - offset + short_lap_bytes) - min_room;
   return true;
 }
 
 inline void RingWriter::publish() noexcept {
-  const auto length = static_cast<std::uint32_t>(next_ - start_);
-  if (std::exchange(streamed_, false)) {
-    finish_streaming();
-  }
-  if (length != 0) {
-    const auto skipped = static_cast<std::size_t>(start_ - ring_.data) - position_ % ring_bytes;
-    const std::uint64_t following = position_ + packet::round_up(skipped + length);
+  if (next_ != nullptr && next_ != start_) {
+    const std::uint64_t following =
+        position_ + packet::round_up(static_cast<std::size_t>(next_ - packet_));
     // Old bytes where the next header will go could pass for it. That is rare, and clearing them
     // every time would take the line from a reader who is about to poll it.
     if (const auto header = ring_.header_at(following);
         packet::is_at(header.load(std::memory_order_relaxed), following)) [[unlikely]] {
       header.store(0, std::memory_order_relaxed);
     }
-    ring_.header_at(position_).store(
-        packet::stamp(position_) | length | (skipped == line_bytes ? packet::aligned : 0),
-        std::memory_order_release);
+    std::atomic_ref(*reinterpret_cast<std::uint64_t*>(packet_))
+        .store(packet::stamp(position_) | static_cast<std::uint32_t>(next_ - start_) |
+                   (start_ - packet_ == line_bytes ? packet::aligned : 0),
+               std::memory_order_release);
     position_ = following;
     published_ = true;
   }
-  start_ = next_ = end_ = nullptr;
+  next_ = end_ = nullptr;
 }
 
 inline bool RingWriter::take_reader_to_wake() noexcept {
@@ -259,11 +269,7 @@ inline bool RingWriter::arm() noexcept {
 }
 
 inline Bytes RingReader::next() noexcept {
-  std::uint64_t header = ring_.header_at(position_).load(std::memory_order_acquire);
-  if (header == (packet::stamp(position_) | packet::turn_back)) [[unlikely]] {
-    position_ += ring_bytes - position_ % ring_bytes;
-    header = ring_.header_at(position_).load(std::memory_order_acquire);
-  }
+  const std::uint64_t header = ring_.header_at(position_).load(std::memory_order_acquire);
   if (!packet::is_at(header, position_)) {
     return {};
   }
@@ -271,8 +277,7 @@ inline Bytes RingReader::next() noexcept {
   const std::size_t skipped = (header & packet::aligned) != 0 ? line_bytes : header_bytes;
   const std::size_t offset = position_ % ring_bytes + skipped;
   if (length == 0 || length > ring_bytes - offset) [[unlikely]] {
-    corrupt_ = true;
-    return {};
+    return turn_back(header);
   }
   position_ += packet::round_up(skipped + length);
   return {ring_.data + offset, length};

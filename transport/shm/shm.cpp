@@ -187,16 +187,21 @@ class Shm final : public TransportPath, private Transport {
   }
 
   void refill() override {
+    if (reader_.release_is_due()) [[unlikely]] {
+      return release_and_refill();
+    }
+    const Bytes packet = reader_.next();
+    set_buffered(packet.data(), packet.size());
+    if (packet.empty() && (reader_.corrupt() || reader_.release_is_due())) [[unlikely]] {
+      release_and_refill();  // It may have turned back.
+    }
+  }
+
+  [[gnu::noinline]] void release_and_refill() {
     if (reader_.release()) {
       local_peer_.ring();
     }
-    if (const Bytes packet = reader_.next(); !packet.empty()) {
-      set_buffered(packet.data(), packet.size());
-    } else if (reader_.corrupt()) [[unlikely]] {
-      fail(Status(Code::protocol_error, "a packet overruns its ring"));
-    } else if (reader_.release()) {
-      local_peer_.ring();  // It has turned back.
-    }
+    reader_.corrupt() ? fail(Status(Code::protocol_error, "a packet overruns its ring")) : refill();
   }
 
   std::size_t read_more(std::byte* to, std::size_t size) override {
