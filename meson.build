@@ -54,7 +54,10 @@ private_includes = include_directories('.', 'include')
 # g++ takes the end of a long chain of checks for cold, and then copies there by slow instructions.
 speed_args = []
 if cpp.get_id() == 'gcc'
-  speed_args = cpp.get_supported_arguments('-mstringop-strategy=libcall')
+  speed_args = cpp.get_supported_arguments(
+    '-mstringop-strategy=libcall',
+    '--param=hot-bb-frequency-fraction=1000000',
+  )
 endif
 
 library_sources = []

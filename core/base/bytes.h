@@ -39,13 +39,6 @@ inline void copy_bytes(void* to, const void* from, std::size_t size) noexcept {
   }
 }
 
-/// Spares short comparisons the call of `memcmp`.
-inline bool same_bytes(const std::byte* one, const std::byte* other, std::size_t size) noexcept {
-  return size >= 8 && size <= 16 ? std::memcmp(one, other, 8) == 0 &&
-                                       std::memcmp(one + size - 8, other + size - 8, 8) == 0
-                                 : std::memcmp(one, other, size) == 0;
-}
-
 /// A growing array of bytes that, unlike a vector, does not fill what it adds.
 class ByteBuffer {
  public:
@@ -148,5 +141,15 @@ class ByteReader {
   const std::byte* end_;
   bool ok_ = true;
 };
+
+/// Spares short comparisons the call of `memcmp`.
+inline bool same_bytes(const std::byte* one, const std::byte* other, std::size_t size) noexcept {
+  const auto same_word = [&](std::size_t at) {
+    return ByteReader({one + at, 8}).get<std::uint64_t>() ==
+           ByteReader({other + at, 8}).get<std::uint64_t>();
+  };
+  return size >= 8 && size <= 16 ? same_word(0) && same_word(size - 8)
+                                 : std::memcmp(one, other, size) == 0;
+}
 
 }  // namespace tensorwire::detail

@@ -63,7 +63,7 @@ struct WriteCall {
   }
   Status prepare(PipeCore& pipe, Submission& submission) const {
     Request& request = submission.request();
-    Message message = *outline.message;
+    Message message = outline.message;
     request.queued_bytes = outline.legal ? message.metadata.size() + outline.tensor_bytes : 0;
     if (request.mailed) {
       pipe.note_mailed(request);
@@ -74,7 +74,7 @@ struct WriteCall {
       message.tensors = mapped;
     }
     Status fault;
-    const Outline sent = outline.legal && mapped.empty() ? outline : Outline::of(message, &fault);
+    const Outline sent = outline.legal && mapped.empty() ? outline : Outline(message, &fault);
     if (!fault) {
       return fault;
     }
@@ -153,7 +153,7 @@ void prepare(PipeCore& pipe, Submission& submission, const CallOptions& options,
 
 template <typename Described>
 [[gnu::noinline]] void send(PipeCore& pipe, Submission submission, const CallOptions& options,
-                            Described call) noexcept {
+                            const Described& call) noexcept {
   prepare(pipe, submission, options, call);
   submission.send();
 }
@@ -179,7 +179,7 @@ Given success(Descriptor& found) noexcept {
 
 template <typename Given, typename Described>
 [[gnu::noinline]] Given wait_for(PipeCore& pipe, Entry entry, const CallOptions& options,
-                                 Described call) noexcept {
+                                 const Described& call) noexcept {
   Outcome outcome;
   wait(pipe, entry, options, call, outcome);
   return outcome.status ? success<Given>(outcome.descriptor) : Given(std::move(outcome.status));
@@ -193,7 +193,7 @@ template <typename Given = Status>
 /// The form with a callback.
 template <typename Described, typename Argument>
 void post(PipeHandle* handle, Callback<Argument>& callback, const CallOptions& options,
-          Described call) {
+          const Described& call) {
   if (!is_usable(handle)) [[unlikely]] {
     return fail_elsewhere(callback, "Pipe");
   }
@@ -210,7 +210,7 @@ void post(PipeHandle* handle, Callback<Argument>& callback, const CallOptions& o
 
 /// The blocking form. It gives a `Status`, or a `Result<Descriptor>`.
 template <typename Given = Status, typename Described>
-Given block(PipeHandle* handle, const CallOptions& options, Described call) {
+Given block(PipeHandle* handle, const CallOptions& options, const Described& call) {
   if (!is_usable(handle) || Loop::in_callback() != nullptr) [[unlikely]] {
     return explain_refusal<Given>(handle, Described::kind);
   }
@@ -254,11 +254,11 @@ Status Pipe::set_device_map(std::span<const DeviceMapping> map, const CallOption
 
 [[gnu::flatten]] void Pipe::write(const Message& message, Callback<Status> callback,
                                   const CallOptions& options) const {
-  post(handle_.get(), callback, options, WriteCall{Outline::of(message)});
+  post(handle_.get(), callback, options, WriteCall{Outline(message)});
 }
 
 [[gnu::flatten]] Status Pipe::write(const Message& message, const CallOptions& options) const {
-  return block(handle_.get(), options, WriteCall{Outline::of(message)});
+  return block(handle_.get(), options, WriteCall{Outline(message)});
 }
 
 [[gnu::flatten]] void Pipe::read_descriptor(Callback<Result<Descriptor>> callback,

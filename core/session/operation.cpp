@@ -57,8 +57,8 @@ void Write::fill(const Outline& outline) {
   outline.encode(head.room(size) + sizeof(FrameHeader));
   head.commit(size);
   bytes = outline.tensor_bytes;
-  pieces.reserve(outline.message->tensors.size());
-  for (const Tensor& tensor : outline.message->tensors) {
+  pieces.reserve(outline.message.tensors.size());
+  for (const Tensor& tensor : outline.message.tensors) {
     if (outline.uses_devices) {
       on_device = on_device || tensor.device != Device{};
       note_target(pieces.size(), tensor.target.value_or(Device{}));

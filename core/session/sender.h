@@ -27,7 +27,7 @@ class Sender {
     if (frame.next == nullptr) {
       return false;
     }
-    const std::span<const Tensor> tensors = outline.message->tensors;
+    const std::span<const Tensor> tensors = outline.message.tensors;
     frame.put(header_of(no_flags, outline.head_bytes, outline.tensor_bytes, tensors.size()));
     outline.encode(std::exchange(frame.next, frame.next + outline.head_bytes));
     for (const Tensor& tensor : tensors) {

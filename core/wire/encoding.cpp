@@ -74,7 +74,7 @@ Status check_fields(const Tensor& tensor, std::size_t index) {
 }
 
 Status measure(Outline& outline, std::size_t first) {
-  const auto& [metadata, tensors] = *outline.message;
+  const auto& [metadata, tensors] = outline.message;
   if (tensors.size() > limits::max_tensors) {
     return past_limit("the number of tensors", tensors.size(), limits::max_tensors);
   }
@@ -129,14 +129,13 @@ Status check_memory(const Buffer& memory, std::string_view noun, std::size_t ind
   return {};
 }
 
-Outline Outline::measure_rest(Outline outline, std::size_t first, Status* fault) noexcept {
-  const Status status = unless_out_of_memory([&] { return measure(outline, first); });
-  outline.legal = status.ok();
-  outline.has_fields = true;
+void Outline::measure_rest(std::size_t first, Status* fault) noexcept {
+  const Status status = unless_out_of_memory([&] { return measure(*this, first); });
+  legal = status.ok();
+  has_fields = true;
   if (fault != nullptr) {
     *fault = status;
   }
-  return outline;
 }
 
 std::byte* Outline::encode_fields(const Tensor& tensor, std::byte* to) noexcept {

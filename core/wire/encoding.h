@@ -35,33 +35,34 @@ bool is_plain_host_memory(const View& view) noexcept {
 Status check_memory(const Buffer& memory, std::string_view noun, std::size_t index);
 
 /// A caller's message, checked and measured. It refers to the message.
-struct Outline {
+class Outline {
+ public:
   /// If the message is not `legal`, `fault` is told why, and the rest is of no use.
-  static Outline of(const Message& message, Status* fault = nullptr) noexcept {
-    Outline outline{&message, sizeof(std::uint32_t) + message.metadata.size()};
-    if (message.tensors.size() > limits::max_tensors ||
-        message.metadata.size() > limits::max_metadata_bytes ||
-        (!message.metadata.empty() && message.metadata.data() == nullptr)) [[unlikely]] {
-      return measure_rest(outline, 0, fault);
+  explicit Outline(const Message& of, Status* fault = nullptr) noexcept
+      : message(of), head_bytes(sizeof(std::uint32_t) + of.metadata.size()) {
+    if (of.tensors.size() > limits::max_tensors ||
+        of.metadata.size() > limits::max_metadata_bytes ||
+        (!of.metadata.empty() && of.metadata.data() == nullptr)) [[unlikely]] {
+      measure_rest(0, fault);
+      return;
     }
-    for (const Tensor& tensor : message.tensors) {
+    for (const Tensor& tensor : of.tensors) {
       if (!is_plain_host_memory(tensor) || !tensor.name.empty() || tensor.dtype || tensor.shape ||
-          tensor.target || tensor.length > max_message_bytes - outline.tensor_bytes) {
-        return measure_rest(outline, static_cast<std::size_t>(&tensor - message.tensors.data()),
-                            fault);
+          tensor.target || tensor.length > max_message_bytes - tensor_bytes) {
+        measure_rest(static_cast<std::size_t>(&tensor - of.tensors.data()), fault);
+        return;
       }
-      outline.head_bytes += min_record_bytes;
-      outline.tensor_bytes += tensor.length;
+      head_bytes += min_record_bytes;
+      tensor_bytes += tensor.length;
     }
-    return outline;
   }
 
   /// Writes the head to memory that has room for `head_bytes`.
   void encode(std::byte* to) const noexcept {
     ByteCursor head{to};
-    head.put(static_cast<std::uint32_t>(message->metadata.size()));
-    head.append(message->metadata);
-    for (const Tensor& tensor : message->tensors) {
+    head.put(static_cast<std::uint32_t>(message.metadata.size()));
+    head.append(message.metadata);
+    for (const Tensor& tensor : message.tensors) {
       head.put(std::uint64_t{tensor.length});
       if (has_fields) {
         head.next = encode_fields(tensor, head.next);
@@ -71,7 +72,7 @@ struct Outline {
     }
   }
 
-  const Message* message;
+  const Message& message;
   std::size_t head_bytes;
   std::uint64_t tensor_bytes = 0;
   bool legal = true;
@@ -81,8 +82,7 @@ struct Outline {
 
  private:
   /// Goes on from the first tensor that has fields, or a fault.
-  [[gnu::noinline]] static Outline measure_rest(Outline outline, std::size_t first,
-                                                Status* fault) noexcept;
+  [[gnu::noinline]] void measure_rest(std::size_t first, Status* fault) noexcept;
   [[gnu::noinline]] static std::byte* encode_fields(const Tensor& tensor, std::byte* to) noexcept;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <concepts>
 #include <cstddef>
@@ -143,7 +144,11 @@ class Callback {
     if (relocate_ != nullptr) {
       relocate_(other.storage_, storage_);
     } else {
-      std::memcpy(storage_, other.storage_, inline_size);
+      // By words: a wider load of what has just been stored would stall the processor.
+      for (std::size_t at = 0; at < inline_size; at += sizeof(void*)) {
+        std::memcpy(storage_ + at, other.storage_ + at, sizeof(void*));
+        std::atomic_signal_fence(std::memory_order_acq_rel);
+      }
     }
   }
 

@@ -385,7 +385,7 @@ TEST(DamagedDescriptor, IsRefusedOrHoldsTogether) {
   const Tensor tensor{values.data(), sizeof values, "weights", dtypes::float32, shape};
   const std::array tensors{tensor, tensor};
   const Message sent{"step", tensors};
-  const Outline outline = Outline::of(sent);
+  const Outline outline(sent);
   std::vector<std::byte> good(outline.head_bytes);
   outline.encode(good.data());
   const FrameHeader header{.type = FrameType::message,

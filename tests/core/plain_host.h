@@ -26,7 +26,7 @@ class PlainHost : public SessionHost {
   // Each gives a call its operation.
 
   void fill_write(Call& call, const Message& message) {
-    const Outline outline = Outline::of(message, &call.status);
+    const Outline outline(message, &call.status);
     if (call.status) {
       attach(call, resources.writes).fill(outline);
     }

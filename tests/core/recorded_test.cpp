@@ -250,7 +250,7 @@ class WireVersion1Frames : public ::testing::Test {
   void expect_written(const Message& message, const std::string& recorded) {
     sender.write(message);
     EXPECT_EQ(sender.output(), recorded);
-    ASSERT_TRUE(sender.session.write_at_once(Outline::of(message)));
+    ASSERT_TRUE(sender.session.write_at_once(Outline(message)));
     EXPECT_EQ(sender.output(), recorded);
   }
 
@@ -298,7 +298,7 @@ TEST_F(WireVersion1Frames, ASourceAndATargetDevice) {
   // With no GPU behind it, this one can be encoded but not sent.
   tensor.device = {DeviceType::cuda, 2};
   Write write;
-  write.fill(Outline::of({.tensors = {&tensor, 1}}));
+  write.fill(Outline({.tensors = {&tensor, 1}}));
   EXPECT_EQ(write.head.view().text().substr(sizeof(FrameHeader)), v1::devices_head);
 
   receiver.feed(v1::devices_header + v1::devices_head);

@@ -113,9 +113,7 @@ void SimulatedEnd::write() {
     }
   }
   ++pending_calls_;
-  start(call, [&] {
-    return session_.write_at_once(Outline::of({bytes_of(call.message), tensors}));
-  });
+  start(call, [&] { return session_.write_at_once(Outline({bytes_of(call.message), tensors})); });
 }
 
 void SimulatedEnd::read_descriptor() {

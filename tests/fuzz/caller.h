@@ -49,7 +49,7 @@ class Caller final : public ScriptedPeer {
       tensors.push_back({.data = data, .length = length, .target = target});
     }
     const Message message{"step", tensors};
-    if (at_once && session.write_at_once(Outline::of(message))) {
+    if (at_once && session.write_at_once(Outline(message))) {
       complete(call);
     } else {
       fill_write(call, message);

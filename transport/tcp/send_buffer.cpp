@@ -41,6 +41,7 @@ ssize_t SendBuffer::send(Bytes buffered, std::span<const iovec> parts, int attac
   }
 
   std::size_t taken = static_cast<std::size_t>(sent) - own;
+  spoke_ = spoke_ || sent != 0;
   std::size_t skipped = taken;
   const auto set_aside = [&](const iovec& part) {
     const std::size_t gone = std::min(skipped, part.iov_len);
@@ -102,6 +103,10 @@ bool SendBuffer::send_beat(std::uint16_t flags) noexcept {
 
 void SendBuffer::beat() noexcept {
   const std::lock_guard lock(mutex_);
+  spoke_ = !spoke_;
+  if (!spoke_) {
+    return;
+  }
   if (reserved_ != 0) {
     push_reserve(between_frames_ ? reserved_ : 1);
   } else if (between_frames_ && !stopped_) {

@@ -38,6 +38,8 @@ class SendBuffer final : public Heartbeat::Target {
   /// if a heartbeat or a receipt was the one to be told, and otherwise 0.
   [[nodiscard]] int error_taken() noexcept;
 
+  /// To be called twice in each interval. It sends nothing unless half of one has been silent, so a
+  /// busy socket carries no heartbeats, and no silence lasts a whole interval.
   void beat() noexcept override;
   void on_input_end() noexcept override;
 
@@ -60,6 +62,8 @@ class SendBuffer final : public Heartbeat::Target {
   bool complete_ = true;
   /// The reserve ends a frame. Not so before the hello.
   bool between_frames_ = false;
+  /// The socket has taken bytes, or a heartbeat, since `beat` was last called.
+  bool spoke_ = false;
   bool held_ = false;
   bool stopped_ = false;
   bool closing_ = false;

@@ -47,7 +47,7 @@ class StreamSocket final : public SocketTransport {
   ~StreamSocket() override { io_.heartbeat().remove(send_buffer_); }
 
   Status start_beating(Duration interval, bool gives_receipts) override {
-    return io_.heartbeat().add(send_buffer_, fd_, interval, gives_receipts);
+    return io_.heartbeat().add(send_buffer_, fd_, interval / 2, gives_receipts);
   }
   void begin_closing() override { send_buffer_.begin_closing(); }
   void send_receipt() override { send_buffer_.send_receipt(); }
