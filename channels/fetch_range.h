@@ -38,7 +38,7 @@ class FetchRange {
   }
 
   /// Its bytes have landed, or will not. The fetch ends with the first failure.
-  void settle(const Status& status) const {
+  void settle(const Status& status) const noexcept {
     Transfer& target = *target_;
     target.failure = target.failure ? status : target.failure;
     target.moved += target.failure ? length_ : 0;

@@ -22,8 +22,16 @@ class GpuChannel : public Channel {
   }
 
  protected:
-  /// Null if there is none.
-  Transfer* next_fetch() noexcept { return new_.pop(); }
+  [[nodiscard]] bool has_fetches() const noexcept { return !new_.empty(); }
+  /// Hands each new fetch over. If `begin` throws, it must not have kept it.
+  template <typename Begin>
+  void begin_fetches(Begin begin) noexcept {
+    while (Transfer* target = new_.pop()) {
+      if (!host().fault().attempt([&] { begin(*target); })) {
+        target->owner->fetched(*target, host().fault().status());
+      }
+    }
+  }
 
   /// The channel does not suit this buffer, which is nobody's fault.
   static void pass_on(Transfer& target, std::string_view why) {

@@ -93,7 +93,7 @@ bool HostToDeviceCopy::fills(const Batch& batch) const {
   });
 }
 
-void HostToDeviceCopy::fetched(Transfer& transfer, const Status& status) {
+void HostToDeviceCopy::fetched(Transfer& transfer, const Status& status) noexcept {
   auto& part = static_cast<FetchPart&>(transfer);
   if (--slots_[part.slot].unfetched == 0) {
     host_.wake();

@@ -30,7 +30,7 @@ class HostToDeviceCopy final : private FetchOwner {
     std::optional<CopyBatch> copies;
   };
 
-  void fetched(Transfer& transfer, const Status& status) override;
+  void fetched(Transfer& transfer, const Status& status) noexcept override;
   bool drop_hopeless();
   bool fill(std::size_t index);
   static bool advance(Slot& slot);

@@ -4,7 +4,7 @@ namespace tensorwire::detail {
 
 void SlotReceiver::fetch(Transfer& target) {
   unasked_.emplace_back(target);
-  ask();
+  host_.fault().attempt([this] { ask(); });
 }
 
 void SlotReceiver::ask() {
@@ -59,27 +59,31 @@ void SlotReceiver::on_ready(Bytes body) {
   const auto code =
       static_cast<Code>(ready.code) == Code::unreachable ? Code::unreachable : Code::device_error;
   for (FetchPart& part : slot.parts) {
-    if (ready.code == 0) {
-      medium_.fetch_part(part, slot.way.view());
-    } else {
-      fetched(part, host_.fault().describe(code, "at the peer: " + reason_text(way)));
+    const bool begun = host_.fault().attempt([&] {
+      ready.code == 0
+          ? medium_.fetch_part(part, slot.way.view())
+          : fetched(part, host_.fault().describe(code, "at the peer: " + reason_text(way)));
+    });
+    if (!begun) {
+      fetched(part, host_.fault().status());
     }
   }
   ask();
 }
 
-void SlotReceiver::fetched(Transfer& transfer, const Status& status) {
+void SlotReceiver::fetched(Transfer& transfer, const Status& status) noexcept {
   auto& part = static_cast<FetchPart&>(transfer);
+  Fault& fault = host_.fault();
   const bool is_last = --slots_[part.slot].unfetched == 0;
-  if (status.code() == Code::unreachable && part.channel != PathId::none && !host_.fault()) {
+  if (status.code() == Code::unreachable && part.channel != PathId::none && !fault &&
+      fault.attempt([&] { unasked_.push_back(part.range); })) {
     avoided_ |= mask_of(part.channel);
-    unasked_.push_back(part.range);
-    ask();
+    fault.attempt([this] { ask(); });
   } else {
     part.range.settle(status);
   }
-  if (is_last && !host_.fault()) {
-    host_.send(slot_free, bytes_of(static_cast<std::uint16_t>(part.slot)));
+  if (is_last && !fault) {
+    fault.attempt([&] { host_.send(slot_free, bytes_of(static_cast<std::uint16_t>(part.slot))); });
   }
 }
 

@@ -35,7 +35,7 @@ class SlotReceiver final : private FetchOwner {
     std::size_t unfetched = 0;
   };
 
-  void fetched(Transfer& transfer, const Status& status) override;
+  void fetched(Transfer& transfer, const Status& status) noexcept override;
   void ask();
 
   PathHost& host_;

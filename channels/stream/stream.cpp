@@ -123,11 +123,7 @@ class Stream final : public Channel, public Revocable, public InBand {
 
   void fetch(std::span<Transfer> targets) noexcept override {
     waiting_.push(targets);
-    try {
-      pull();
-    } catch (const std::bad_alloc&) {
-      host().fault().raise(out_of_memory());
-    }
+    host().fault().attempt([this] { pull(); });
   }
 
   Transfer* bulk_target(const FrameHeader& header) override {

@@ -62,7 +62,9 @@ void Fetcher::admit(Transfer& target) {
 
 void Fetcher::dispatch() {
   while (Transfer* target = new_.pop()) {
-    admit(*target);
+    if (!host_.fault().attempt([&] { admit(*target); })) {
+      target->owner->fetched(*target, host_.fault().status());
+    }
   }
   while (!waiting_.empty()) {
     const Range range = waiting_.front();
@@ -100,10 +102,11 @@ bool Fetcher::still_fills(const Batch& batch) {
       }
     }
   }
-  const auto on_device = std::find_if(batch.pieces.begin(), batch.pieces.end(),
-                                      [](const Piece& piece) { return piece.device != Device{}; });
-  if (fetches_ != 0 && on_device != batch.pieces.end()) {
-    static_cast<void>(flush(*on_device));
+  Device flushed;
+  for (const Piece& piece : fetches_ != 0 ? batch.pieces : std::span<const Piece>()) {
+    if (std::exchange(flushed, piece.device) != piece.device) {
+      static_cast<void>(flush(piece));
+    }
   }
   return false;
 }
@@ -285,12 +288,13 @@ void Fetcher::settle(const Range& range, const Status& status) {
 }
 
 void Fetcher::on_rail_down(const Rail& rail) {
-  if (auto state = rail_states_.extract(rail.id())) {
-    for (const Segment& segment : state.mapped().segments) {
-      if (segment.state != Segment::State::free) {
-        waiting_.push_front(segment.range);
+  if (const auto found = rail_states_.find(rail.id()); found != rail_states_.end()) {
+    for (std::size_t slot = 0; slot < segment_slots; ++slot) {
+      if (found->second.segments[slot].state != Segment::State::free) {
+        starve(found->second, slot);
       }
     }
+    rail_states_.erase(found);
   }
   host_.wake();
 }

@@ -385,11 +385,7 @@ bool PathSet::work(PathMask paths) {
     const PathId id = take_lowest(paths);
     woken_ &= ~mask_of(id);
     Turn turn = Turn::busy;
-    try {
-      turn = find(id)->instance_->work();
-    } catch (const std::bad_alloc&) {
-      fault_.raise(out_of_memory());
-    }
+    fault_.attempt([&] { turn = find(id)->instance_->work(); });
     watching_ |= turn == Turn::watching ? mask_of(id) : 0;
     woken_ |= turn == Turn::busy ? mask_of(id) & ~watching_ : 0;
     busy = busy || turn == Turn::busy;

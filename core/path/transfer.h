@@ -32,7 +32,7 @@ class FetchOwner {
   /// The channel has finished with the transfer and its memory, for good. With `Code::unreachable`,
   /// the bytes may still come by another channel; so too with `Code::discarded`, which is no
   /// failure.
-  virtual void fetched(Transfer& transfer, const Status& status) = 0;
+  virtual void fetched(Transfer& transfer, const Status& status) noexcept = 0;
 
  protected:
   ~FetchOwner() = default;

@@ -21,13 +21,11 @@ void Exposures::open() {
 void Exposures::expose(const TokenFields& token, const Piece& memory, bool writable) {
   newest_ = token.serial > newest_.serial ? token : newest_;
   Exposure* exposure = nullptr;
-  try {
-    if (!connection_.fault) {
+  if (!connection_.fault) {
+    connection_.fault.attempt([&] {
       exposure =
           &exposures_.try_emplace(token.serial, Exposure{token, memory, writable}).first->second;
-    }
-  } catch (const std::bad_alloc&) {
-    connection_.fault.raise(out_of_memory());
+    });
   }
   if (exposure == nullptr) {
     return connection_.host.exposure_ended();

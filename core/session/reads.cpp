@@ -175,7 +175,7 @@ void Reads::answer(Read& read) {
   }
 }
 
-void Reads::fetched(Transfer& transfer, const Status& status) {
+void Reads::fetched(Transfer& transfer, const Status& status) noexcept try {
   auto& read = static_cast<Read&>(*transfer.batch);
   const Fault& fault = connection_.fault;
   PathSet& paths = connection_.paths;
@@ -204,6 +204,8 @@ void Reads::fetched(Transfer& transfer, const Status& status) {
   if (--read.holds == 0) {
     advance(read);
   }
+} catch (const std::bad_alloc&) {
+  connection_.fault.raise(out_of_memory());  // `end` takes the read from there.
 }
 
 void Reads::on_route(const FrameHeader& header, Bytes body) {

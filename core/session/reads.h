@@ -61,7 +61,7 @@ class Reads final : private FetchOwner {
   OperationList& list_of(const Read& read) noexcept {
     return read.kind == OpKind::put ? landings_ : reads_;
   }
-  void fetched(Transfer& transfer, const Status& status) override;
+  void fetched(Transfer& transfer, const Status& status) noexcept override;
   template <typename Source>
   static void scatter(Read& read, Cursor& cursor, std::size_t size, Source source);
   void divert_inline(const DescriptorData& message, Read& read) noexcept;

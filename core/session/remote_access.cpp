@@ -125,7 +125,7 @@ bool RemoteAccess::move(OneSided& call, Known& known) {
   return true;
 }
 
-void RemoteAccess::fetched(Transfer& transfer, const Status& status) {
+void RemoteAccess::fetched(Transfer& transfer, const Status& status) noexcept {
   auto& call = static_cast<OneSided&>(*transfer.batch);
   if (!status && call.status) [[unlikely]] {
     if (status.code() == Code::unreachable || status.code() == Code::discarded) {

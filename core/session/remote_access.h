@@ -46,7 +46,7 @@ class RemoteAccess final : private FetchOwner {
   OperationList& list_of(const OneSided& call) noexcept {
     return call.kind == OpKind::get ? gets_ : sender_.puts();
   }
-  void fetched(Transfer& transfer, const Status& status) override;
+  void fetched(Transfer& transfer, const Status& status) noexcept override;
   void advance(OneSided& call);
   void begin(OneSided& call);
   bool move(OneSided& call, Known& known);

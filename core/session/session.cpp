@@ -274,12 +274,8 @@ bool Session::spin(Transport& in) noexcept {
 }
 
 void Session::after_step() noexcept {
-  try {
-    if (connection.is_closing && phase() == Phase::open && !connection.fault && idle()) {
-      closing.advance();
-    }
-  } catch (const std::bad_alloc&) {
-    connection.fault.raise(out_of_memory());
+  if (connection.is_closing && phase() == Phase::open && !connection.fault && idle()) {
+    connection.fault.attempt([this] { closing.advance(); });
   }
   if (connection.fault && phase() != Phase::ended && !opening.reject_connection()) {
     end();

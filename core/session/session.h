@@ -129,11 +129,7 @@ class Session : private SessionParts {
   /// Runs one step, and then whatever that has made due.
   template <typename Step>
   void guarded(Step step) noexcept {
-    try {
-      step();
-    } catch (const std::bad_alloc&) {
-      connection.fault.raise(out_of_memory());
-    }
+    connection.fault.attempt(step);
     if (!is_steady() || !connection.spent.empty()) {
       after_step();
     }

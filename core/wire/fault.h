@@ -66,6 +66,16 @@ class Fault {
     cause_start_ = 0;
   }
 
+  /// Runs a step that must not throw. Gives false, having raised the fault, if memory ran out.
+  template <typename Step>
+  bool attempt(Step step) noexcept try {
+    step();
+    return true;
+  } catch (const std::bad_alloc&) {
+    raise(out_of_memory());
+    return false;
+  }
+
   template <typename... Arguments>
   [[gnu::cold]] void breach(fmt::format_string<Arguments...> format,
                             Arguments&&... arguments) noexcept {

@@ -228,11 +228,7 @@ bool LocalPeer::believe(const Proof& proof, pid_t pid) {
 
 void LocalPeer::watch() {
   watcher_.emplace(host().io().loop().reactor(), socket_, [this](Events) {
-    try {
-      collect();
-    } catch (const std::bad_alloc&) {
-      host().fault().raise(out_of_memory());
-    }
+    host().fault().attempt([this] { collect(); });
     host().io().activate();
   });
   if (!watcher_->status()) {

@@ -71,9 +71,7 @@ class CudaIpc final : public GpuChannel,
   }
 
   Turn work() override {
-    while (Transfer* target = next_fetch()) {
-      begin(*target);
-    }
+    begin_fetches([this](Transfer& target) { begin(target); });
     const bool receiving = copier_.collect([this] {
       if (local_peer_.revoked()) {
         host().fault().raise(Code::peer_lost, "the peer took its tensor back in mid-read");

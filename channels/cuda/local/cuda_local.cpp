@@ -70,33 +70,34 @@ class CudaLocal final : public GpuChannel {
  private:
   [[nodiscard]] bool is_read_by_peer() const noexcept {
     const std::lock_guard lock(trial_.own().mutex);
-    std::erase_if(trial_.own().copies, [](const auto& entry) { return entry.second->is_idle(); });
+    std::erase_if(trial_.own().copies, [](const auto& entry) {
+      return entry.second == nullptr || entry.second->is_idle();
+    });
     return !trial_.own().copies.empty();
   }
 
   void start_copies() {
-    Transfer* target = next_fetch();
-    if (target == nullptr) {
+    if (!has_fetches()) {
       return;
     }
     DeviceOffers& offers = trial_.peer();
     const std::lock_guard lock(offers.mutex);
-    for (; target != nullptr; target = next_fetch()) {
-      const Piece* source = offers.sources.find(ByteReader(target->offer).get<std::uint64_t>());
+    begin_fetches([&](Transfer& target) {
+      const Piece* source = offers.sources.find(ByteReader(target.offer).get<std::uint64_t>());
       if (offers.revoked) {
         host().fault().raise(Code::peer_lost, "the peer took its tensor back in mid-read");
-      } else if (source == nullptr || target->offset + target->length > source->length) {
+      } else if (source == nullptr || target.offset + target.length > source->length) {
         host().fault().breach("it offered bytes that it does not have");
       }
       if (host().fault()) {
-        target->owner->fetched(*target, host().fault().status());
-      } else if (target->device.type != DeviceType::cuda) {
-        pass_on(*target, "the buffer is on the host");
+        target.owner->fetched(target, host().fault().status());
+      } else if (target.device.type != DeviceType::cuda) {
+        pass_on(target, "the buffer is on the host");
       } else {
-        offers.copies[target->device.index] =
-            copier_.add(*target, source->data + target->offset, source->device.index);
+        std::shared_ptr<const CopyBatch>& latest = offers.copies[target.device.index];
+        latest = copier_.add(target, source->data + target.offset, source->device.index);
       }
-    }
+    });
     copier_.close();
   }
 

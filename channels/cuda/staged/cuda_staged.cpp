@@ -36,9 +36,7 @@ class Staged final : public GpuChannel,
   }
 
   Turn work() override {
-    while (Transfer* target = next_fetch()) {
-      receiver_.fetch(*target);
-    }
+    begin_fetches([this](Transfer& target) { receiver_.fetch(target); });
     return sender_.work() ? Turn::busy : Turn::idle;
   }
 
