@@ -33,13 +33,20 @@ Turn CopyChannel::work() {
                        length, target->passes_cache()};
     room -= length;
   }
-  // A notice on its way may be that of these very bytes, which would then be the sender's again.
-  if (count == 0 || peer_ended_ ||
-      board(!host().connecting()).notices.load() > host().paths().notices_received()) {
+  if (count == 0 || peer_ended_) {
     return Turn::idle;
   }
+  // A notice on its way may be that of these very bytes, which would then be the sender's again.
+  std::atomic<std::uint64_t>& copying = board(host().connecting()).copying;
+  copying.exchange(1);
+  const bool must_wait =
+      board(!host().connecting()).notices.load() > host().paths().notices_received();
   std::string failure;
-  const std::size_t copied = copy({slices.data(), count}, failure);
+  const std::size_t copied = must_wait ? 0 : copy({slices.data(), count}, failure);
+  copying.store(0, std::memory_order_release);
+  if (must_wait) {
+    return Turn::idle;
+  }
   if (copied == 0 && !host().fault() && !peer_ended_) {
     Transfer& target = *targets_.pop();
     target.owner->fetched(target, Status(Code::unreachable, failure));
@@ -69,6 +76,11 @@ Withdrawal CopyChannel::withdraw(Transfer& source, std::uint64_t notice) {
   const std::uint64_t unjudged = board(!host().connecting()).unjudged.fetch_or(0);
   return source.batch != nullptr && source.batch->id >= unjudged ? Withdrawal::certain
                                                                  : Withdrawal::unsure;
+}
+
+// A get that races with a revocation fails, so only a message's source matters.
+bool CopyChannel::still_touches(const Transfer& source) {
+  return source.batch != nullptr && board(!host().connecting()).copying.fetch_or(0) != 0;
 }
 
 std::uint64_t CopyChannel::notices_due(const Batch& batch) {

@@ -21,6 +21,7 @@ class CopyChannel : public Channel, public Revocable {
 
   bool share(Transfer& source, ByteBuffer& to) override { return offer(source, to); }
   Withdrawal withdraw(Transfer& source, std::uint64_t notice) override;
+  bool still_touches(const Transfer& source) override;
   std::uint64_t notices_due(const Batch& batch) override;
 
  protected:

@@ -28,7 +28,7 @@ Status Heartbeat::add(Target& target, const Fd& socket, Duration interval, bool 
     }
   }
   const TimePoint next = interval != Duration() ? next_multiple(Clock::now(), interval) : never;
-  const std::lock_guard lock(mutex_);
+  const std::unique_lock lock = lock_ahead_of_beats();
   targets_[&target] = {interval, next, socket.get()};
   if (next < events_.alarm()) {
     events_.set_alarm(next);
@@ -37,7 +37,7 @@ Status Heartbeat::add(Target& target, const Fd& socket, Duration interval, bool 
 }
 
 void Heartbeat::remove(Target& target) noexcept {
-  const std::lock_guard lock(mutex_);
+  const std::unique_lock lock = lock_ahead_of_beats();
   if (const auto entry = targets_.extract(&target)) {
     events_.remove(entry.mapped().socket);
   }
@@ -48,7 +48,7 @@ void Heartbeat::run() noexcept {
   while (!stopping_) {
     send_receipts();
     if (events_.alarm() <= Clock::now()) {
-      send_beats();
+      send_beats(lock);
     }
     // Events are taken only under the lock, so that none names a target that has gone.
     lock.unlock();
@@ -67,17 +67,33 @@ void Heartbeat::send_receipts() noexcept {
   }
 }
 
-void Heartbeat::send_beats() noexcept {
+std::unique_lock<std::mutex> Heartbeat::lock_ahead_of_beats() noexcept {
+  ++waiting_;
+  std::unique_lock lock(mutex_);
+  --waiting_;
+  return lock;
+}
+
+void Heartbeat::send_beats(std::unique_lock<std::mutex>& lock) noexcept {
   const TimePoint now = Clock::now();
   TimePoint soonest = never;
-  for (auto& [target, schedule] : targets_) {
-    if (schedule.next <= now) {
+  events_.set_alarm(never);
+  for (auto entry = targets_.begin(); entry != targets_.end();) {
+    Target* const target = entry->first;
+    if (Schedule& schedule = entry->second; schedule.next <= now) {
       target->beat();
       schedule.next = next_multiple(now, schedule.interval);
     }
-    soonest = std::min(soonest, schedule.next);
+    soonest = std::min(soonest, (entry++)->second.next);
+    // Thousands of beats take milliseconds, for which a loop must not wait.
+    if (waiting_ != 0) {
+      lock.unlock();
+      std::this_thread::yield();
+      lock.lock();
+      entry = targets_.upper_bound(target);
+    }
   }
-  events_.set_alarm(soonest);
+  events_.set_alarm(std::min(soonest, events_.alarm()));
 }
 
 }  // namespace tensorwire::detail

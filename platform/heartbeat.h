@@ -1,8 +1,9 @@
 #pragma once
 
+#include <atomic>
+#include <map>
 #include <mutex>
 #include <thread>
-#include <unordered_map>
 
 #include "platform/epoll_set.h"
 
@@ -44,12 +45,15 @@ class Heartbeat {
 
   void run() noexcept;
   void send_receipts() noexcept;
-  void send_beats() noexcept;
+  void send_beats(std::unique_lock<std::mutex>& lock) noexcept;
+  std::unique_lock<std::mutex> lock_ahead_of_beats() noexcept;
 
   std::mutex mutex_;
+  /// For the mutex, in `add` or `remove`.
+  std::atomic<int> waiting_ = 0;
   /// Its alarm is the next beat, and its members the sockets whose input has yet to end.
   EpollSet events_;
-  std::unordered_map<Target*, Schedule> targets_;
+  std::map<Target*, Schedule> targets_;
   bool stopping_ = false;
   std::thread thread_;
 };

@@ -18,7 +18,7 @@ inline constexpr std::size_t slot_count = 4;
 /// Ranges that a receiver may have unanswered. It bounds what a sender must remember.
 inline constexpr std::size_t max_slot_wants = 1024;
 
-enum SlotStep : std::uint64_t { slot_want = 1, slot_ready, slot_free, last_slot_step = slot_free };
+enum SlotStep : std::uint64_t { slot_want = 1, slot_ready, slot_free };
 
 struct SlotWant {
   std::uint64_t handle;

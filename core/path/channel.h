@@ -85,8 +85,8 @@ class Revocable {
   /// Fetches that come later must still end: with none of the source's bytes, or with
   /// `notices_due` telling of this notice. `release` follows once the peer has heard.
   virtual Withdrawal withdraw(Transfer& source, std::uint64_t notice) = 0;
-  /// Whether a device still touches an exposure that has been withdrawn. If so, the pipe will be
-  /// polled when that may have changed, whatever the peer does.
+  /// Whether a device, or the peer, may still touch a source that has been withdrawn. For an
+  /// exposure, the pipe must then be polled when that may have changed, whatever the peer does.
   virtual bool still_touches(const Transfer& /*source*/) { return false; }
   /// Asked once a batch has been fetched: it is good only if none of the peer's first so many
   /// notices concerns it. Past all that there are, the peer has to be asked.
@@ -102,6 +102,8 @@ struct NoticeBoard {
   std::atomic<std::uint64_t> notices = 0;
   /// This end has judged its copies of none of the peer's messages from this one on.
   std::atomic<std::uint64_t> unjudged = 0;
+  /// Not 0 while this end is copying.
+  std::atomic<std::uint64_t> copying = 0;
 };
 
 /// A second base for the one channel whose bytes travel in the pipe's own `bulk` frames.

@@ -1,5 +1,6 @@
 #include "core/pipe/endpoint.h"
 
+#include <algorithm>
 #include <exception>
 
 #include "core/pipe/context_core.h"
@@ -30,6 +31,7 @@ void Endpoint::start(Request& request) noexcept {
   } catch (const std::bad_alloc&) {
     request.status = out_of_memory();
   }
+  request.overdue = request.deadline != never && request.deadline <= Clock::now();
   begin(request);
   if (!request.ended) {
     watch(request);
@@ -38,7 +40,7 @@ void Endpoint::start(Request& request) noexcept {
 
 void Endpoint::watch(Request& request) noexcept {
   const bool stopped = request.stop.stop_requested();
-  if (stopped || request.deadline <= Clock::now()) {
+  if (stopped || request.overdue) {
     catch_up();
     return request.ended ? void() : expire(request, stopped ? Code::cancelled : Code::timed_out);
   }
@@ -77,6 +79,7 @@ void Endpoint::end_request(Request& request) noexcept {
     }
     forget_stop(request);
     request.expiry = Code::ok;
+    request.overdue = false;
     request.deadline = never;
     request.stop = std::stop_token();
   }
@@ -167,6 +170,8 @@ void Endpoint::scan_now() noexcept {
   TimerScan scan(Clock::now());
   const auto is_due = [&] { return !deadlines_.empty() && scan.passed(deadlines_.begin()->first); };
   if (is_due()) {
+    std::for_each(deadlines_.begin(), deadlines_.upper_bound(scan.now()),
+                  [](auto& entry) { entry.second->overdue = true; });
     catch_up();
   }
   while (is_due()) {

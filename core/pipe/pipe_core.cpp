@@ -99,7 +99,7 @@ void PipeCore::refuse_if_expired(Request& request) noexcept {
   const bool stopped = request.stop.stop_requested();
   if (kind != OpKind::close && kind != OpKind::revoke &&
       !(session_.fault() && (session_.exhausted() || kind != OpKind::read)) &&
-      (stopped || (moves_data && request.deadline <= Clock::now()))) {
+      (stopped || (moves_data && request.overdue))) {
     const Code code = stopped ? Code::cancelled : Code::timed_out;
     request.status =
         session_.fault().describe(code, expiry_of(kind, code, " before it began").message());

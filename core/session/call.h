@@ -49,6 +49,8 @@ struct Call : ListHook<> {
   OpKind kind = OpKind::write;
   /// `timed_out` or `cancelled`, once it has been given up.
   Code expiry = Code::ok;
+  /// Its deadline has passed, and it is being tried one last time.
+  bool overdue = false;
   Operation* operation = nullptr;
   Status status;
   /// What `read_descriptor` or `read_into` gives.

@@ -83,7 +83,7 @@ void Write::recycle(Resources& resources) noexcept {
   reset();
   head.reset(kept_bytes);
   moved_at_peer = 0;
-  withdrawn = promised = false;
+  resumed = withdrawn = promised = false;
   resources.writes.give_back(*this);
 }
 

@@ -85,6 +85,8 @@ struct Write final : Operation {
   /// The credit that it has taken.
   std::uint64_t cost = 0;
   std::uint64_t moved_at_peer = 0;
+  /// It is a put that a channel has failed, and so may have landed in part.
+  bool resumed = false;
   /// Its sources have been taken back.
   bool withdrawn = false;
   /// Its call has succeeded ahead of its end, so a close must wait for it.

@@ -157,8 +157,8 @@ void Receiver::on_withdraw(std::uint64_t id) {
   DescriptorData& message = *entry.mapped();
   refuse(message, Code::discarded);
   message.fate = Fate::withdrawn;
-  // Messages are given in order.
-  if (!unasked_.empty() && id >= unasked_.first()->id) {
+  // Messages are given in order. A selector may have promised this one to its caller.
+  if (!selected_ && !unasked_.empty() && id >= unasked_.first()->id) {
     retire(message);
   }
 }
@@ -186,6 +186,9 @@ void Receiver::serve_askers() {
     if (call.kind == OpKind::read_descriptor) {
       call.descriptor = give(*unasked_.first());
       connection_.end_call(call, {});
+    } else if (unasked_.first()->fate == Fate::withdrawn) {
+      retire(*unasked_.first());
+      connection_.end_call(call, withdrawn_status(connection_.fault));
     } else {
       begin_read(*unasked_.first(), call);
     }
@@ -233,6 +236,13 @@ void Receiver::begin_read(DescriptorData& message, Call& call) {
   } else if (piece != read.pieces.end()) {
     refusal = error(Code::invalid_argument, "buffer {} has {} bytes, but its tensor has {}",
                     piece - read.pieces.begin(), piece->length, tensor->length);
+  } else if (const bool stopped = call.stop.stop_requested();
+             call.kind == OpKind::read_into && (stopped || call.overdue) &&
+             (message.acknowledged || read.on_device ||
+              (arriving && connection_.input.at_hand().size() < connection_.input.left()))) {
+    // It would be given up at once, and the message lost.
+    call.expiry = stopped ? Code::cancelled : Code::timed_out;
+    refusal = connection_.expiry_of(call, " before it began");
   } else if (!reads_.begin(read, message, arriving)) {
     refusal = out_of_memory();
   }

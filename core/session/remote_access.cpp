@@ -14,6 +14,9 @@ void RemoteAccess::start(OneSided& call) {
 }
 
 void RemoteAccess::poll() {
+  if (connection_.phase != Phase::open && !connection_.fault) {
+    return;
+  }
   for (Operation& call : polled_) {
     advance(static_cast<OneSided&>(call));
   }
@@ -163,9 +166,9 @@ void RemoteAccess::give_up(OneSided& call, bool again) {
 }
 
 void RemoteAccess::tick() noexcept {
-  for (const auto& [serial, known] : known_) {
-    for (OneSided& call : known.users) {
-      if (call.state != OpState::draining) {
+  for (const OperationList* list : {&gets_, &sender_.puts()}) {
+    for (Operation& call : list->live) {
+      if (!call.is_message()) {
         connection_.progress.sample(call);
       }
     }

@@ -27,6 +27,7 @@ void Sender::take_over(OneSided& put) {
   // From here on it has the call, the memory and the put's place in the order.
   write.kind = put.kind;
   write.number = put.number;
+  write.resumed = put.tried != 0;
   write.bytes = put.bytes;
   write.pinned = std::exchange(put.pinned, false);
   write.call = std::exchange(put.call, nullptr);
@@ -183,7 +184,8 @@ void Sender::drop_hold(Write& write) noexcept {
 void Sender::give_up(Write& write) {
   OperationList& list = list_of(write);
   if (!write.is_message() || is_untouched(write)) {
-    write.status = connection_.expiry_of(*write.call, " before it began");
+    write.status =
+        connection_.expiry_of(*write.call, write.resumed ? " while under way" : " before it began");
     if (&write == staged_) {
       unstage(write);
     }
@@ -229,8 +231,10 @@ void Sender::withdraw(Write& write) {
     if (const Channel* channel = connection_.paths.channel(source.channel); channel == nullptr) {
       result = Withdrawal::certain;
     } else if (channel->traits.withdraws_messages) {
-      result = std::max(result, connection_.paths.revocable(source.channel)
-                                    ->withdraw(source, connection_.notices_sent + 1));
+      Revocable& offering = *connection_.paths.revocable(source.channel);
+      result = std::max(result, offering.withdraw(source, connection_.notices_sent + 1));
+      // A read that copies the memory's later content fails, but an exposure would keep it.
+      write.withdrawn &= write.kind != OpKind::put || !offering.still_touches(source);
     } else {
       result = std::max(result, Withdrawal::unsure);
       write.withdrawn = false;

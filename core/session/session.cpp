@@ -1,5 +1,7 @@
 #include "core/session/session.h"
 
+#include "platform/wait.h"
+
 namespace tensorwire::detail {
 namespace {
 
@@ -265,10 +267,12 @@ void Session::tick() noexcept {
 
 bool Session::spin(Transport& in) noexcept {
   // About two microseconds, for which nothing else on the loop is polled.
-  for (int looks = 512; looks != 0; --looks) {
+  for (int looks = 96; looks != 0; --looks) {
     if (!in.peek().empty()) {
       return true;
     }
+    // Without this, the processor runs many looks ahead, and must undo them when the bytes come.
+    cpu_relax();
   }
   return false;
 }

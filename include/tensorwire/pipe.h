@@ -74,7 +74,8 @@ class TENSORWIRE_API Pipe {
 
   /// `read_descriptor` and `read` in one call, for a caller that knows what comes: the next message
   /// must have one tensor of each buffer's length. One that does not fit stays for the next call,
-  /// and this one fails with `invalid_argument`. The array is copied during the call.
+  /// and this one fails with `invalid_argument`. Past its deadline it takes only a message that has
+  /// arrived whole. The array is copied during the call.
   void read_into(std::span<const Buffer> buffers, Callback<Result<Descriptor>> callback,
                  const CallOptions& options = {}) const;
   Result<Descriptor> read_into(std::span<const Buffer> buffers,
