@@ -55,6 +55,10 @@ bool FrameWriter::stage() {
     output.control({.type = FrameType::credit, .argument = credit.answered});
     credit.held -= std::exchange(credit.answered, 0);
   }
+  // Only now, so that it is the last frame.
+  if (closing_) [[unlikely]] {
+    output.control({.type = FrameType::close});
+  }
   if (output.has_control()) {
     run_ = closing_ ? Run::close : Run::control;
     output.stage_control();
@@ -85,7 +89,6 @@ bool FrameWriter::stage() {
 }
 
 void FrameWriter::close() {
-  connection_.output.control({.type = FrameType::close});
   connection_.link.socket().begin_closing();
   closing_ = true;
 }

@@ -28,7 +28,7 @@ class FrameWriter {
     connection_.link.flush();
   }
 
-  /// Queues the `close` frame, after which nothing leaves.
+  /// The `close` frame follows what is under way, and after it nothing leaves.
   void close();
   [[nodiscard]] bool has_closed() const noexcept { return closed_; }
   [[nodiscard]] bool closed_on_socket() const noexcept { return closed_on_socket_; }
