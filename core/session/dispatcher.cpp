@@ -3,7 +3,6 @@
 namespace tensorwire::detail {
 
 void Dispatcher::begin_other_frame() {
-  Connection& connection = parts_.connection;
   Fault& fault = connection.fault;
   const FrameHeader& header = connection.input.header();
   const FrameType type = header.type;
@@ -27,7 +26,7 @@ void Dispatcher::begin_other_frame() {
 }
 
 void Dispatcher::continue_other_frame() {
-  Input& input = parts_.connection.input;
+  Input& input = connection.input;
   const FrameHeader& header = input.header();
   if (header.type != FrameType::bulk) {
     if (input.gather(body_, header.length)) {
@@ -42,15 +41,14 @@ void Dispatcher::continue_other_frame() {
                target.passes_cache());
   }
   if (input.left() == 0) {
-    parts_.connection.paths.in_band()->bulk_arrived(header);
+    connection.paths.in_band()->bulk_arrived(header);
   }
 }
 
 void Dispatcher::on_control_frame(const FrameHeader& header, Bytes body) {
-  Connection& connection = parts_.connection;
   Fault& fault = connection.fault;
   if (connection.phase == Phase::proving) {
-    return parts_.opening.on_proof(header, body);
+    return opening.on_proof(header, body);
   }
   if (!connection.is_read_by_peer()) {
     return;
@@ -61,21 +59,21 @@ void Dispatcher::on_control_frame(const FrameHeader& header, Bytes body) {
     case FrameType::move:
       return connection.link.move_input(header.path);
     case FrameType::done:
-      return parts_.sender.on_done(header, body);
+      return sender.on_done(header, body);
     case FrameType::credit:
-      return parts_.sender.on_credit(header.argument);
+      return sender.on_credit(header.argument);
     case FrameType::reroute:
-      return parts_.sender.on_reroute(header, body);
+      return sender.on_reroute(header, body);
     case FrameType::route:
-      return parts_.reads.on_route(header, body);
+      return reads.on_route(header, body);
     case FrameType::withdraw:
-      return parts_.receiver.on_withdraw(header.argument);
+      return receiver.on_withdraw(header.argument);
     case FrameType::exposed:
-      return parts_.remote.on_exposed(header, body);
+      return remote.on_exposed(header, body);
     case FrameType::revoked:
-      return parts_.remote.on_revoked(header.argument);
+      return remote.on_revoked(header.argument);
     case FrameType::released:
-      return parts_.exposures.on_released(header.argument);
+      return exposures.on_released(header.argument);
     case FrameType::sync:
       return connection.output.control({.type = FrameType::synced});
     case FrameType::synced:
@@ -89,7 +87,7 @@ void Dispatcher::on_control_frame(const FrameHeader& header, Bytes body) {
            connection.paths.channel(header.path) == nullptr)) {
         return fault.breach("it sent a malformed report of progress");
       }
-      return header.flags == progress_of_message ? parts_.sender.on_progress(header, body)
+      return header.flags == progress_of_message ? sender.on_progress(header, body)
                                                  : connection.progress.on_report(header);
     case FrameType::close:
       if (connection.has(feature::receipts)) {
@@ -97,14 +95,14 @@ void Dispatcher::on_control_frame(const FrameHeader& header, Bytes body) {
       }
       return fault.raise(Code::closed, "the peer closed it");
     case FrameType::fail:
-      parts_.closing.on_fail(header.argument);
+      closing.on_fail(header.argument);
       return fault.raise(Code::peer_lost, "it ended at the peer: " + reason_text(body));
     case FrameType::control:
       connection.paths.on_control(header, body);
-      return parts_.opening.negotiate();
+      return opening.negotiate();
     case FrameType::verdict:
       connection.paths.on_verdict(header, body);
-      return parts_.opening.negotiate();
+      return opening.negotiate();
     default:
       return fault.breach("it sent a frame of unknown type {}", static_cast<int>(header.type));
   }

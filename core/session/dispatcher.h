@@ -7,10 +7,39 @@
 
 namespace tensorwire::detail {
 
-/// The parts of a session.
-struct SessionParts {
-  SessionParts(SessionHost& host, Resources& resources, const SessionSetup& setup)
+/// The parts of a session. It reads the peer's frames, and gives each to the part that it is for.
+class Dispatcher {
+ protected:
+  using Patience = Receiver::Patience;
+
+  Dispatcher(SessionHost& host, Resources& resources, const SessionSetup& setup)
       : connection(host, resources, setup), opening(connection, sender, exposures, writer, setup) {}
+
+  /// Reads a bounded amount. Gives whether it did anything but use the input up.
+  bool read_frames(Patience patience) {
+    Input& input = connection.input;
+    for (std::size_t spent = 0; spent < bytes_per_poll && !connection.fault;
+         spent += bytes_per_frame + input.header().length) {
+      if (input.left() == 0 && !(input.read_header() && begin_frame())) {
+        return connection.link.starved();
+      }
+      const bool is_message = input.header().type == FrameType::message;
+      if (!is_message) {
+        continue_other_frame();
+      } else if (!receiver.continue_message(patience)) {
+        ++polls_held;
+        return false;
+      }
+      if (input.left() != 0) {
+        return connection.link.starved();
+      }
+      // Looking further would only delay a caller who now has what it wanted.
+      if (is_message && patience != Patience::take_all && !receiver.hungry()) {
+        break;
+      }
+    }
+    return false;
+  }
 
   Connection connection;
   Sender sender{connection};
@@ -21,50 +50,13 @@ struct SessionParts {
   RemoteAccess remote{connection, sender};
   Closing closing{connection, sender, writer};
   Opening opening;
-};
-
-/// Reads the peer's frames, and gives each to the part of the session that it is for.
-class Dispatcher {
- public:
-  using Patience = Receiver::Patience;
-
-  explicit Dispatcher(SessionParts& parts) noexcept : parts_(parts) {}
-
-  /// Reads a bounded amount. Gives whether it did anything but use the input up.
-  bool pump(Patience patience) {
-    Connection& connection = parts_.connection;
-    Input& input = connection.input;
-    for (std::size_t spent = 0; spent < bytes_per_poll && !connection.fault;
-         spent += bytes_per_frame + input.header().length) {
-      if (input.left() == 0 && !(input.read_header() && begin_frame())) {
-        return connection.link.starved();
-      }
-      const bool is_message = input.header().type == FrameType::message;
-      if (!is_message) {
-        continue_other_frame();
-      } else if (!parts_.receiver.continue_message(patience)) {
-        ++polls_held;
-        return false;
-      }
-      if (input.left() != 0) {
-        return connection.link.starved();
-      }
-      // Looking further would only delay a caller who now has what it wanted.
-      if (is_message && patience != Patience::take_all && !parts_.receiver.hungry()) {
-        break;
-      }
-    }
-    return false;
-  }
-
-  /// For how many calls of `pump` a message has lain in the transport, with no call for it.
+  /// For how many calls of `read_frames` a message has lain in the transport, with no call for it.
   std::uint32_t polls_held = 0;
 
  private:
   bool begin_frame() {
-    Connection& connection = parts_.connection;
     if (connection.input.header().type == FrameType::message && connection.phase == Phase::open) {
-      parts_.receiver.begin_message();
+      receiver.begin_message();
     } else {
       begin_other_frame();
     }
@@ -74,7 +66,6 @@ class Dispatcher {
   [[gnu::noinline]] void continue_other_frame();
   void on_control_frame(const FrameHeader& header, Bytes body);
 
-  SessionParts& parts_;
   Transfer* bulk_target_ = nullptr;
   ByteBuffer body_;
 };

@@ -39,7 +39,7 @@ void Session::begin(Call& call) {
     case OpKind::read_into:
     case OpKind::read:
     case OpKind::discard:
-      dispatcher_.polls_held = 0;
+      polls_held = 0;
       return call.kind == OpKind::read || call.kind == OpKind::discard ? receiver.answer(call)
                                                                        : receiver.ask(call);
     case OpKind::wait_connected:
@@ -165,8 +165,7 @@ void Session::give_up_connecting(Code code, std::string_view cause) noexcept {
 [[gnu::flatten]] bool Session::poll() noexcept {
   bool worked = true;
   guarded([&] {
-    worked =
-        pump(dispatcher_.polls_held < max_polls_held ? Patience::leave_it : Patience::take_all);
+    worked = pump(polls_held < max_polls_held ? Patience::leave_it : Patience::take_all);
   });
   return worked;
 }
@@ -184,7 +183,7 @@ bool Session::pump(Patience patience) {
     worked |= connection.link.poll();
     worked |= phase() == Phase::greeting && opening.read_hello();
     if (phase() != Phase::greeting) [[likely]] {
-      worked |= dispatcher_.pump(patience);
+      worked |= read_frames(patience);
     }
   }
   if (paths.has_woken() || reads.wants_turn() || remote.wants_turn() || exposures.wants_turn() ||

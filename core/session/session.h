@@ -6,12 +6,12 @@ namespace tensorwire::detail {
 
 /// A pipe's state machine. It takes calls and bytes, and gives bytes and completions. It makes no
 /// system call and reads no clock, so it runs as well under a simulator or a fuzzer.
-class Session : private SessionParts {
+class Session : private Dispatcher {
  public:
   using Setup = SessionSetup;
 
   Session(SessionHost& host, Resources& resources, const Setup& setup)
-      : SessionParts(host, resources, setup) {}
+      : Dispatcher(host, resources, setup) {}
 
   [[nodiscard]] Phase phase() const noexcept { return connection.phase; }
   [[nodiscard]] bool connected() const noexcept { return opening.connected(); }
@@ -71,7 +71,7 @@ class Session : private SessionParts {
   }
   bool read_at_once(std::span<const Buffer> buffers) noexcept {
     DescriptorData* message = receiver.first_shown();
-    dispatcher_.polls_held = 0;
+    polls_held = 0;
     return is_steady() && message != nullptr &&
            receiver.read_at_once(*message, buffers, OpKind::read);
   }
@@ -124,8 +124,6 @@ class Session : private SessionParts {
   void tick() noexcept;
 
  private:
-  using Patience = Receiver::Patience;
-
   /// Runs one step, and then whatever that has made due.
   template <typename Step>
   void guarded(Step step) noexcept {
@@ -145,8 +143,8 @@ class Session : private SessionParts {
       if (in.arrives_unaided() && in.peek().empty() && !(spins && spin(in))) {
         return nullptr;
       }
-      guarded([this] { dispatcher_.pump(Patience::take_descriptor); });
-      dispatcher_.polls_held = 0;
+      guarded([this] { read_frames(Patience::take_descriptor); });
+      polls_held = 0;
     }
     return receiver.first_unasked();
   }
@@ -164,7 +162,6 @@ class Session : private SessionParts {
   void end() noexcept;
   void wind_down() noexcept;
 
-  Dispatcher dispatcher_{*this};
   std::uint64_t messages_at_nap_ = 0;
 };
 

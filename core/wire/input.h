@@ -18,6 +18,9 @@ class Input {
     if (next.size() >= sizeof header_ && header_bytes_ == 0) [[likely]] {
       std::memcpy(&header_, next.data(), sizeof header_);
       in.skip(sizeof header_);
+      if (next.size() > prefetch_distance) {
+        __builtin_prefetch(next.data() + prefetch_distance);
+      }
     } else if ((next.empty() && in.arrives_unaided()) || !gather_header()) {
       return false;
     }
@@ -76,6 +79,9 @@ class Input {
     return whole;
   }
 
+  /// A run of small frames then finds its lines at hand. Past the bytes that have come, a prefetch
+  /// would take lines from a writer.
+  static constexpr std::size_t prefetch_distance = 384;
   /// Memory for a long body is taken in steps, as its bytes really come.
   static constexpr std::size_t gather_step = limits::max_inline_message_bytes;
 
