@@ -8,8 +8,34 @@ namespace tensorwire::python {
 namespace {
 
 /// A message that has begun to arrive gets at least this long, so that polling with a short
-/// time-out yields it. A deadline that hits a transfer into the caller's memory fails the pipe.
+/// time-out yields it. A deadline that hits a transfer into the caller's memory drops it.
 constexpr std::chrono::seconds least_transfer_time{1};
+/// With the smallest tensors that wait for a read, this many fill 5 GB/s at 50 ms a round trip.
+constexpr std::size_t longest_line = 1024;
+/// A call with `into` has not asked for the pool's memory, so only this much is read ahead for
+/// such.
+constexpr std::size_t most_bytes_to_copy = std::size_t{64} << 20;
+
+/// Whether a read that failed has left its descriptor unanswered.
+bool leaves_descriptor(const Status& status) {
+  const Code code = status.code();
+  const bool expired = code == Code::timed_out || code == Code::cancelled;
+  return code == Code::invalid_argument || code == Code::invalid_device ||
+         (expired && status.message().ends_with(" before it began"));
+}
+
+bool is_withdrawal(const Status& status) {
+  return status.code() == Code::cancelled &&
+         status.message().find("withdrawn") != std::string::npos;
+}
+
+std::size_t bytes_in(const std::vector<Array>& arrays) {
+  std::size_t total = 0;
+  for (const Array& array : arrays) {
+    total += array.nbytes;
+  }
+  return total;
+}
 
 Deadline transfer_deadline(Deadline deadline) {
   return deadline.never() ? deadline
@@ -74,9 +100,13 @@ Inbox::Inbox(Pipe pipe, std::size_t max_message_bytes)
 
 Inbox::~Inbox() {
   // Python may hold the operation for longer than its memory lasts.
-  if (read_ != nullptr && read_->is_under_way()) {
-    without_gil([this] { pipe_.abort(); });
-    read_->stop();
+  // Python may hold an operation for longer than its memory lasts. One that began as a blocking
+  // read has no stop token, so only the pipe's end can stop it.
+  for (const Incoming& message : line_) {
+    if (message.read != nullptr && message.read->is_under_way()) {
+      without_gil([this] { pipe_.abort(); });
+      message.read->stop();
+    }
   }
   ::sem_destroy(&turn_);
 }
@@ -97,65 +127,100 @@ std::optional<double> Inbox::transfer_time(Timeout timeout) {
   return left ? std::max<double>(*left, least_transfer_time.count()) : left;
 }
 
+bool Inbox::has_message() {
+  while (!line_.empty()) {
+    const Incoming& first = line_.front();
+    if (first.shown || first.read == nullptr || first.read->is_under_way() ||
+        !is_withdrawal(first.read->status())) {
+      return true;
+    }
+    take_first();
+  }
+  return false;
+}
+
+/// Freeing its arrays may let another thread run, which must not find the line half changed.
+Inbox::Incoming Inbox::take_first() {
+  Incoming first = std::move(line_.front());
+  line_.pop_front();
+  return first;
+}
+
+std::shared_ptr<Operation> Inbox::first_read() const noexcept {
+  return line_.empty() ? nullptr : line_.front().read;
+}
+
 void Inbox::await_descriptor(Deadline deadline) {
-  if (next_) {
+  if (has_message()) {
     return;
   }
+  Descriptor arrived;
   Status status;
   wait_in_slices(deadline, [&](Deadline until) {
     Result<Descriptor> descriptor = pipe_.read_descriptor({until});
     status = descriptor.status();
     if (descriptor) {
-      next_ = std::move(*descriptor);
+      arrived = std::move(*descriptor);
     } else if (until.time() != deadline.time() && status.code() == Code::timed_out) {
-      ++slices_;
+      ++unseen_errors_;
       return false;
     }
     return true;
   });
   check(status);
+  line_.push_back({std::move(arrived)});
 }
 
 void Inbox::await_read(Deadline deadline) {
-  if (!read_->wait(deadline)) {
+  if (!line_.front().read->wait(deadline)) {
     fail(Code::timed_out, "timed out while the message was still arriving; a later call gets it");
   }
 }
 
 void Inbox::note_failed_read(const Status& status) {
-  // The descriptor is still unanswered after a refusal, and after an expiry that has left the pipe
-  // open or closed in good order.
-  const Code code = status.code();
-  const Code end = pipe_.status().code();
-  const bool refused = code == Code::invalid_argument || code == Code::invalid_device;
-  const bool expired = code == Code::timed_out || code == Code::cancelled;
-  if (!refused && !(expired && (end == Code::ok || end == Code::closed))) {
-    next_.reset();
+  if (leaves_descriptor(status)) {
+    line_.front().read.reset();
+    line_.front().landing.clear();
+  } else {
+    take_first();
   }
+}
+
+Descriptor Inbox::show() {
+  line_.front().shown = true;
+  return line_.front().descriptor;
 }
 
 Descriptor Inbox::peek(Timeout timeout) {
   const Deadline deadline = deadline_after(timeout);
   const Turn turn(*this, deadline);
   await_descriptor(deadline);
-  return *next_;
+  return show();
 }
 
 Received Inbox::receive(nb::handle into, Timeout timeout) {
   const Deadline deadline = deadline_after(timeout);
   const Turn turn(*this, deadline);
-  if (read_ != nullptr) [[unlikely]] {
-    await_read(deadline);
-    return claim(into);
+  const auto receive_first = [&] {
+    await_descriptor(deadline);
+    if (line_.front().read != nullptr) [[unlikely]] {
+      await_read(deadline);
+      return claim(into);
+    }
+    return into.is_none() ? receive_fresh(transfer_deadline(deadline))
+                          : receive_into(into, transfer_deadline(deadline));
+  };
+  for (;;) {
+    if (std::optional<Received> message = receive_first()) [[likely]] {
+      return *std::move(message);
+    }
   }
-  await_descriptor(deadline);
-  return into.is_none() ? receive_fresh(transfer_deadline(deadline))
-                        : receive_into(into, transfer_deadline(deadline));
 }
 
 /// The memory is the library's, so the read goes on if the wait for it ends.
-Received Inbox::receive_fresh(Deadline deadline) {
-  std::vector<Array> arrays = allocate_for(*next_, max_message_bytes_);
+std::optional<Received> Inbox::receive_fresh(Deadline deadline) {
+  Incoming& first = line_.front();
+  std::vector<Array> arrays = allocate_for(first.descriptor, max_message_bytes_);
   const std::vector<Buffer> buffers = buffers_of(arrays);
   if (spare_ == nullptr) {
     spare_ = std::make_shared<Operation>();
@@ -167,62 +232,73 @@ Received Inbox::receive_fresh(Deadline deadline) {
   if (status) [[likely]] {
     return finish(*status, std::move(arrays));
   }
-  read_ = std::move(spare_);
-  read_->note_submitted();
-  landing_ = std::move(arrays);
-  landing_is_callers_ = false;
+  first.read = std::move(spare_);
+  first.read->note_submitted();
+  first.landing = std::move(arrays);
+  first.landing_is_callers = false;
   run_signal_handlers();
   await_read(deadline);
   return claim(nb::none());
 }
 
-Received Inbox::receive_into(nb::handle into, Deadline deadline) {
-  std::vector<Array> arrays = borrow_for(*next_, into);
+std::optional<Received> Inbox::receive_into(nb::handle into, Deadline deadline) {
+  Incoming& first = line_.front();
+  std::vector<Array> arrays = borrow_for(first.descriptor, into);
   const std::vector<Buffer> buffers = buffers_of(arrays);
   std::shared_ptr<Operation> interrupted;
+  // Set here too, since a signal's handler may raise after the blocking form has failed.
   Status status;
+  const auto read = [&](auto&&... rest) {
+    if constexpr (sizeof...(rest) == 1) {
+      return status = pipe_.read(buffers, rest...);
+    } else {
+      pipe_.read(buffers, std::forward<decltype(rest)>(rest)...);
+    }
+  };
   try {
-    status = transfer(
-        deadline, pace_of(arrays),
-        [&](auto&&... rest) { return pipe_.read(buffers, std::forward<decltype(rest)>(rest)...); },
-        &interrupted);
+    status = transfer(deadline, pace_of(arrays), read, &interrupted);
   } catch (const nb::python_error&) {
     if (interrupted != nullptr) {
-      read_ = std::move(interrupted);
-      landing_ = std::move(arrays);
-      landing_is_callers_ = true;
+      first.read = std::move(interrupted);
+      first.landing = std::move(arrays);
+      first.landing_is_callers = true;
       leave_read();
+    } else if (!status) {
+      note_failed_read(status);
     }
     throw;
   }
   return finish(status, std::move(arrays));
 }
 
-Received Inbox::finish(const Status& status, std::vector<Array> arrays) {
-  if (!status) [[unlikely]] {
-    note_failed_read(status);
+std::optional<Received> Inbox::finish(const Status& status, std::vector<Array> arrays) {
+  if (status) [[likely]] {
+    return Received(take_first().descriptor, std::move(arrays));
+  }
+  const bool skipped = is_withdrawal(status) && !line_.front().shown;
+  note_failed_read(status);
+  if (!skipped) {
     check(status);
   }
-  return {*std::exchange(next_, std::nullopt), std::move(arrays)};
+  return std::nullopt;
 }
 
 void Inbox::discard(Timeout timeout) {
   const Deadline deadline = deadline_after(timeout);
   const Turn turn(*this, deadline);
   await_descriptor(deadline);
-  if (read_ != nullptr) {
+  if (line_.front().read != nullptr) {
     await_read(deadline);
   }
   drop();
 }
 
 void Inbox::drop() {
-  next_.reset();
-  if (const auto read = std::exchange(read_, nullptr)) {
-    landing_.clear();
-    check(read->status());
-  } else {
+  const Incoming first = take_first();
+  if (first.read == nullptr || leaves_descriptor(first.read->status())) {
     check(without_gil([this] { return pipe_.discard(); }));
+  } else if (!is_withdrawal(first.read->status())) {
+    check(first.read->status());
   }
 }
 
@@ -235,69 +311,122 @@ std::shared_ptr<Operation> Inbox::start_peek(Timeout timeout) {
 
 void Inbox::finish_peek(const Operation& peek) {
   if (peek.status()) {
-    next_ = peek.descriptor();
+    line_.push_back({peek.descriptor()});
   }
 }
 
-std::shared_ptr<Operation> Inbox::start_read(nb::handle into, Timeout timeout) {
-  const Deadline deadline =
-      into.is_none() ? Deadline() : transfer_deadline(deadline_after(timeout));
-  std::vector<Array> arrays =
-      into.is_none() ? allocate_for(*next_, max_message_bytes_) : borrow_for(*next_, into);
+void Inbox::submit_read(Incoming& message, std::vector<Array> arrays, Deadline deadline) {
   const std::vector<Buffer> buffers = buffers_of(arrays);
-  read_ = Operation::start(deadline, [&](auto callback, const CallOptions& options) {
+  message.read = Operation::start(deadline, [&](auto callback, const CallOptions& options) {
     const Unlocked unlocked;
     pipe_.read(buffers, std::move(callback), options);
   });
-  landing_ = std::move(arrays);
-  landing_is_callers_ = !into.is_none();
-  return read_;
+  message.landing = std::move(arrays);
 }
 
-Received Inbox::claim(nb::handle into) {
-  if (const Status status = read_->status(); !status) {
-    read_.reset();
-    landing_.clear();
-    note_failed_read(status);
-    check(status);
+void Inbox::start_read(nb::handle into, Timeout timeout) {
+  Incoming& first = line_.front();
+  first.landing_is_callers = !into.is_none();
+  if (into.is_none()) {
+    submit_read(first, allocate_for(first.descriptor, max_message_bytes_), {});
+  } else {
+    const Deadline deadline = transfer_deadline(deadline_after(timeout));
+    submit_read(first, borrow_for(first.descriptor, into), deadline);
   }
-  if (!landing_is_callers_ && !into.is_none()) {
-    std::vector<Array> arrays = borrow_for(*next_, into);
-    if (!all_on_host(arrays)) {
-      refuse("an earlier call has received this message on the host; take it without `into`");
+}
+
+bool Inbox::is_over_tcp() {
+  if (!over_tcp_) {
+    over_tcp_ =
+        std::ranges::any_of(without_gil([this] { return pipe_.paths(); }),
+                            [](const Path& path) { return path.active && path.name == "tcp"; });
+  }
+  return *over_tcp_;
+}
+
+bool Inbox::may_read_ahead(nb::handle into) {
+  // A small message has come whole, so there is no round trip to overlap with.
+  if (line_.back().read == nullptr || line_.size() >= longest_line ||
+      (line_.size() == 1 && pace_of(line_.front().landing) == Pace::brief)) {
+    return false;
+  }
+  if (into.is_none()) {
+    return true;
+  }
+  // On other transports the copy to `into` would cost more than the round trip.
+  if (!is_over_tcp()) {
+    return false;
+  }
+  std::size_t pooled = 0;
+  for (const Incoming& message : line_) {
+    pooled += message.landing_is_callers ? 0 : bytes_in(message.landing);
+  }
+  return pooled < most_bytes_to_copy;
+}
+
+void Inbox::finish_peek_ahead(Operation& peek) {
+  peek.stop();
+  finish_peek(peek);
+  if (!peek.status() && peek.status().code() != Code::closed) {
+    ++unseen_errors_;
+  }
+}
+
+void Inbox::read_ahead(nb::handle into) {
+  // A refusal of the read before was reported ahead of this descriptor. After one, a read would
+  // answer the wrong descriptor.
+  Operation& before = *line_[line_.size() - 2].read;
+  if (!before.is_under_way() && leaves_descriptor(before.status())) {
+    return;
+  }
+  Incoming& last = line_.back();
+  if (!into.is_none()) {
+    const std::vector<Array> arrays = borrow_for(last.descriptor, into);
+    if (!all_on_host(arrays) || bytes_in(arrays) > most_bytes_to_copy) {
+      return;
     }
-    copy_all(landing_, arrays);
-    landing_ = std::move(arrays);
   }
-  read_.reset();
-  return {*std::exchange(next_, std::nullopt), std::exchange(landing_, {})};
+  submit_read(last, allocate_for(last.descriptor, max_message_bytes_), {});
+}
+
+std::optional<Received> Inbox::claim(nb::handle into) {
+  Incoming& first = line_.front();
+  const Status status = first.read->status();
+  if (!status || first.landing_is_callers || into.is_none()) {
+    return finish(status, std::move(first.landing));
+  }
+  std::vector<Array> arrays = borrow_for(first.descriptor, into);
+  if (!all_on_host(arrays)) {
+    refuse("an earlier call has received this message on the host; take it without `into`");
+  }
+  copy_all(first.landing, arrays);
+  return finish(status, std::move(arrays));
 }
 
 void Inbox::leave_read() {
-  if (read_ == nullptr || !landing_is_callers_) {
+  if (first_read() == nullptr || !line_.front().landing_is_callers) {
     return;
   }
-  read_->stop();
-  std::shared_ptr<Operation> read = std::exchange(read_, nullptr);
-  const std::vector<Array> filled = std::exchange(landing_, {});
-  if (!read->status()) {
-    note_failed_read(read->status());
+  Incoming& first = line_.front();
+  first.read->stop();
+  if (const Status status = first.read->status(); !status) {
+    note_failed_read(status);
     return;
   }
-  // The read won the race. Its message is kept; or else the pipe fails, so that none goes missing.
+  // The read won the race. Its message is kept if it can be copied, and is otherwise dropped, as it
+  // would have been a moment sooner.
+  const std::vector<Array> filled = std::exchange(first.landing, {});
   try {
     if (all_on_host(filled)) {
-      landing_ = allocate_for(*next_, SIZE_MAX);
-      copy_all(filled, landing_);
-      landing_is_callers_ = false;
-      read_ = std::move(read);
+      first.landing = allocate_for(first.descriptor, SIZE_MAX);
+      copy_all(filled, first.landing);
+      first.landing_is_callers = false;
     }
   } catch (const std::exception&) {
-    landing_.clear();
+    first.landing.clear();
   }
-  if (read_ == nullptr) {
-    next_.reset();
-    pipe_.abort();
+  if (first.landing_is_callers) {
+    take_first();
   }
 }
 

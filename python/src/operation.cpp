@@ -90,6 +90,11 @@ void Operation::stop() {
   }
 }
 
+void Operation::request_stop() {
+  const Unlocked unlocked;
+  stop_.request_stop();
+}
+
 const Status& Operation::status() const noexcept { return outcome_->status; }
 
 Descriptor Operation::descriptor() const { return outcome_->descriptor; }
@@ -127,6 +132,8 @@ void bind_operations(nb::module_& module) {
       .def("watch",
            [](Operation& self, const MailboxHandle& handle) { return self.watch(handle.mailbox); })
       .def("stop", &Operation::stop)
+      .def("request_stop", &Operation::request_stop)
+      .def("is_under_way", &Operation::is_under_way)
       .def("succeeded", [](const Operation& self) { return self.status().ok(); })
       .def("check", [](const Operation& self) { check(self.status()); });
 }

@@ -47,6 +47,8 @@ class Operation {
   bool wait(Deadline deadline);
   /// Ends it now, unless it has ended.
   void stop();
+  /// Asks for that, and does not wait.
+  void request_stop();
 
   /// Whether it was submitted by this process, and has yet to end.
   [[nodiscard]] bool is_under_way() {

@@ -209,9 +209,20 @@ nb::tuple stats_of(const PipeEnd& self) {
     sent[to_str(channel.name)] = channel.bytes_sent;
     received[to_str(channel.name)] = channel.bytes_received;
   }
-  const std::uint64_t slices = std::min(stats.errors, self.inbox.slices() + self.connect_slices);
+  const std::uint64_t unseen =
+      std::min(stats.errors, self.inbox.unseen_errors() + self.connect_slices);
   return nb::make_tuple(stats.messages_sent, stats.messages_received, stats.queued_messages,
-                        stats.queued_bytes, stats.fallbacks, stats.errors - slices, sent, received);
+                        stats.queued_bytes, stats.fallbacks, stats.errors - unseen, sent, received);
+}
+
+nb::list pending_of(const PipeEnd& self) {
+  nb::list calls;
+  for (const PendingCall& call : without_gil([&] { return self.pipe.pending(); })) {
+    calls.append(nb::make_tuple(to_str(call.kind), to_str(call.state),
+                                std::chrono::duration<double>(call.age).count(), call.bytes_done,
+                                call.bytes_total));
+  }
+  return calls;
 }
 
 nb::object error_of(const PipeEnd& self) {
@@ -224,7 +235,8 @@ void bind_public_calls(nb::class_<PipeEnd>& type) {
   type.def("send", send<Blocking>, nb::arg("tensors") = nb::tuple(),
            nb::arg("metadata") = nb::bytes(""), nb::kw_only(), timeout,
            "Send a tensor, a list of them or a dict of named ones, with metadata.\n\n"
-           "On return the tensors are free to change. Large ones wait for the peer to receive.")
+           "On return the tensors are free to change. Large ones wait for the peer to receive.\n"
+           "A timeout withdraws the message, and the pipe goes on.")
       .def(
           "recv",
           [](PipeEnd& self, nb::handle into, Timeout seconds) {
@@ -232,7 +244,8 @@ void bind_public_calls(nb::class_<PipeEnd>& type) {
           },
           nb::arg("into") = nb::none(), nb::kw_only(), timeout,
           "Receive the next message, in fresh host memory or in the tensors of `into`.\n\n"
-          "If `into` does not suit the message, the call fails and the message stays.")
+          "If `into` does not suit the message, the call fails and the message stays. A message\n"
+          "that its sender withdraws is skipped, unless `peek` has described it.")
       .def(
           "peek",
           [](PipeEnd& self, Timeout seconds) {
@@ -289,6 +302,7 @@ void bind_steps(nb::class_<PipeEnd>& type) {
              return to_list(without_gil([&] { return self.pipe.paths(); }));
            })
       .def("_stats", stats_of)
+      .def("_pending", pending_of)
       .def("_start_connect",
            [](const PipeEnd& self) {
              return Operation::start({}, [&](auto callback, const CallOptions& options) {
@@ -307,7 +321,7 @@ void bind_steps(nb::class_<PipeEnd>& type) {
 }  // namespace
 
 void PipeEnd::note_error(nb::handle type) {
-  if (inbox.unclaimed_read() != nullptr) {
+  if (inbox.first_read() != nullptr) {
     nb::find(*this).attr("_note_unclaimed")();
   }
   const Code end = pipe.status().code();
@@ -340,14 +354,19 @@ void bind_pipes(nb::module_& module) {
       .def("check_process", &Inbox::check_process)
       .def_static("transfer_time", &Inbox::transfer_time, nb::arg("timeout").none())
       .def("end_turn", &Inbox::end_turn)
-      .def("next", [](const Inbox& self) { return self.next(); })
+      .def("has_message", &Inbox::has_message)
       .def("start_peek", &Inbox::start_peek, nb::arg("timeout").none())
       .def("finish_peek", &Inbox::finish_peek)
-      .def("unclaimed_read", [](const Inbox& self) { return self.unclaimed_read(); })
+      .def("show", &Inbox::show)
+      .def("first_read", &Inbox::first_read)
       .def("start_read", &Inbox::start_read, nb::arg("into").none(), nb::arg("timeout").none())
       .def("claim", &Inbox::claim, nb::arg("into").none())
       .def("leave_read", &Inbox::leave_read)
-      .def("drop", &Inbox::drop);
+      .def("drop", &Inbox::drop)
+      .def("length", &Inbox::length)
+      .def("may_read_ahead", &Inbox::may_read_ahead, nb::arg("into").none())
+      .def("finish_peek_ahead", &Inbox::finish_peek_ahead)
+      .def("read_ahead", &Inbox::read_ahead, nb::arg("into").none());
   nb::class_<PipeEnd> type(module, "Pipe");
   type.def("__init__", [](PipeEnd* self, Pipe& pipe, std::size_t max_message_bytes) {
     new (self) PipeEnd(std::exchange(pipe, Pipe()), max_message_bytes);

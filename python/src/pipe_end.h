@@ -22,7 +22,7 @@ struct PipeEnd {
   Inbox inbox;
   /// By token.
   std::map<std::string, RegionArray> exposed;
-  /// As `Inbox::slices`, for the wait to connect.
+  /// As `Inbox::unseen_errors`, for the wait to connect.
   std::uint64_t connect_slices = 0;
   bool aborted = false;
   /// A call has raised the error that ended it.

@@ -24,7 +24,7 @@ from tensorwire._errors import (
     UnauthenticatedError,
     UnreachableError,
 )
-from tensorwire._pipe import Path, Pipe, Stats
+from tensorwire._pipe import Path, PendingCall, Pipe, Stats
 from tensorwire._selector import Selector, wait
 
 __version__: str = _core.version()
@@ -45,6 +45,7 @@ __all__ = [
     "Message",
     "Path",
     "PeerLostError",
+    "PendingCall",
     "Pipe",
     "ProtocolError",
     "Region",

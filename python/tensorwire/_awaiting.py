@@ -7,7 +7,6 @@ import weakref
 
 from tensorwire import _core
 from tensorwire._arguments import Timeout
-from tensorwire._errors import TimedOutError
 
 
 class Countdown:
@@ -41,38 +40,69 @@ _waiters: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, weakref.ref[_Wait
 )
 
 
-def _resolve(future: asyncio.Future[bool], ended: bool) -> None:
+def _resolve(future: asyncio.Future[bool], in_time: bool) -> None:
     if not future.done():
-        future.set_result(ended)
+        future.set_result(in_time)
 
 
-async def watch(operation: _core.Operation, timeout: float | None = None) -> None:
-    """Waits for the operation's end. It goes on if this is cancelled or times out."""
-    loop = asyncio.get_running_loop()
+def _waiters_of(loop: asyncio.AbstractEventLoop) -> _Waiters:
     waiters = _waiters[loop]() if loop in _waiters else None
     if waiters is None:
         waiters = _Waiters(loop)
         _waiters[loop] = weakref.ref(waiters)
-    if not operation.watch(waiters.mailbox):
-        return
-    future: asyncio.Future[bool] = loop.create_future()
-    waiters.futures[operation.id] = future
-    timer = None if timeout is None else loop.call_later(timeout, _resolve, future, False)
-    try:
-        if not await future:
-            raise TimedOutError(
-                "timed out while the message was still arriving; a later call gets it"
-            )
-    finally:
-        del waiters.futures[operation.id]
-        if timer is not None:
-            timer.cancel()
+    return waiters
+
+
+class Sleeper:
+    """Where one task sleeps until an operation ends, or another task of its loop wakes it."""
+
+    def __init__(self) -> None:
+        self._future: asyncio.Future[bool] | None = None
+
+    def wake(self) -> None:
+        if self._future is not None:
+            _resolve(self._future, True)
+
+    async def sleep(self, timeout: float | None, *operations: _core.Operation) -> bool:
+        """False if the timeout passed first. The operations go on, however this ends."""
+        loop = asyncio.get_running_loop()
+        waiters = _waiters_of(loop)
+        for operation in operations:
+            if not operation.watch(waiters.mailbox):
+                return True
+        future: asyncio.Future[bool] = loop.create_future()
+        self._future = future
+        for operation in operations:
+            waiters.futures[operation.id] = future
+        timer = None if timeout is None else loop.call_later(timeout, _resolve, future, False)
+        try:
+            return await future
+        finally:
+            self._future = None
+            for operation in operations:
+                del waiters.futures[operation.id]
+            if timer is not None:
+                timer.cancel()
 
 
 async def complete(operation: _core.Operation) -> None:
     """Raises the operation's error. However this ends, the operation has ended too."""
     try:
-        await watch(operation)
+        await Sleeper().sleep(None, operation)
+    finally:
+        operation.stop()
+    operation.check()
+
+
+async def complete_transfer(operation: _core.Operation) -> None:
+    """As `complete`. Stopping a transfer may take the peer's word, so other tasks run meanwhile."""
+    sleeper = Sleeper()
+    try:
+        await sleeper.sleep(None, operation)
+    except asyncio.CancelledError:
+        operation.request_stop()
+        await sleeper.sleep(None, operation)
+        raise
     finally:
         operation.stop()
     operation.check()

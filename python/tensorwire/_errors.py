@@ -14,7 +14,7 @@ class ClosedError(Error, ConnectionError):
 
 
 class PeerLostError(Error, ConnectionError):
-    """The peer died, aborted, froze or was cut off; or a transfer was stopped half way."""
+    """The peer died, aborted, froze or was cut off; or a transfer could not be withdrawn."""
 
     code = "peer_lost"
 
@@ -50,13 +50,16 @@ class TimedOutError(Error, TimeoutError):
 
 
 class CancelledError(Error, ConnectionError):
-    """The pipe was aborted, or its context ended."""
+    """The pipe was aborted, or its context ended.
+
+    Or the sender withdrew a message that `peek` had described, and then the pipe goes on.
+    """
 
     code = "cancelled"
 
 
 class DiscardedError(Error):
-    """The receiver dropped the message, or closed before receiving it."""
+    """The receiver dropped the message, gave up half way, or closed before receiving it."""
 
     code = "discarded"
 

@@ -5,21 +5,18 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tensorwire import _core, _process
 from tensorwire._arguments import Timeout
-from tensorwire._awaiting import Countdown, complete, watch
-from tensorwire._errors import Error, TimedOutError
+from tensorwire._awaiting import Countdown, complete_transfer
+from tensorwire._errors import Error
+from tensorwire._receiving import Call, Line, await_message, await_read, take_turn
 
 if TYPE_CHECKING:
     from tensorwire._context import Context
     from tensorwire._core import _Bytes, _Tensors
-
-# A thread or another event loop that has the turn to receive cannot wake this loop.
-_TURN_POLL_SECONDS = 0.001
-_BEHIND_ANOTHER = "timed out behind another call that receives from this pipe"
 
 
 @dataclass(frozen=True)
@@ -46,30 +43,19 @@ class Stats:
     bytes_received: dict[str, int]
 
 
-@dataclass
-class _Queue:
-    """The tasks of one event loop that receive from a pipe."""
+@dataclass(frozen=True)
+class PendingCall:
+    """One of the library's calls that has not ended, and its `age` in seconds.
 
-    loop: asyncio.AbstractEventLoop
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    # The holder and the waiters. The lock looks free between a release and a waiter's wake-up.
-    length: int = 0
+    `kind` is the library's name: "write" for a send, and "read_descriptor" and then "read" for a
+    receive. `state` says what it is doing or waiting for, such as "awaiting_peer".
+    """
 
-    @contextlib.asynccontextmanager
-    async def front(self, countdown: Countdown) -> AsyncIterator[None]:
-        timeout = countdown.left() if self.length else None
-        self.length += 1
-        try:
-            try:
-                await asyncio.wait_for(self.lock.acquire(), timeout)
-            except asyncio.TimeoutError:
-                raise TimedOutError(_BEHIND_ANOTHER) from None
-            try:
-                yield
-            finally:
-                self.lock.release()
-        finally:
-            self.length -= 1
+    kind: str
+    state: str
+    age: float
+    bytes_done: int
+    bytes_total: int
 
 
 class Pipe(_core.Pipe):
@@ -82,7 +68,7 @@ class Pipe(_core.Pipe):
     def __init__(self, handle: _core.PipeHandle, max_message_bytes: int, context: Context) -> None:
         super().__init__(handle, max_message_bytes)
         self._context = context
-        self._queue: _Queue | None = None
+        self._line: Line | None = None
 
     def paths(self) -> list[Path]:
         """Every transport and channel: in use by this pipe, or why not."""
@@ -91,6 +77,10 @@ class Pipe(_core.Pipe):
     def stats(self) -> Stats:
         """The counters as they are now."""
         return Stats(*self._stats())
+
+    def pending(self) -> list[PendingCall]:
+        """The calls that have not ended, oldest first: what each waits for, and how far it is."""
+        return [PendingCall(*fields) for fields in self._pending()]
 
     def revoke(self, token: _Bytes, *, timeout: Timeout = None) -> None:
         """Take an exposure back. On return, the peer can neither read nor write it."""
@@ -131,7 +121,7 @@ class Pipe(_core.Pipe):
     def send_async(
         self, tensors: _Tensors = (), metadata: _Bytes = b"", *, timeout: Timeout = None
     ) -> Coroutine[Any, Any, None]:
-        """As `send`. Cancelling it fails the pipe if the message has begun to leave."""
+        """As `send`. Cancelling it withdraws the message, unless the peer has it already."""
         _core.order_gpu_work(tensors)
         return self._run(self._start_send, tensors, metadata, timeout)
 
@@ -140,40 +130,43 @@ class Pipe(_core.Pipe):
     ) -> Coroutine[Any, Any, _core.Message]:
         """As `recv`. If it is cancelled or times out, the next call gets the message.
 
-        With `into`, stopping it during the transfer fails the pipe.
+        With `into`, stopping it during the transfer drops the message. Calls that are pending
+        together get their messages in order, and the transfers overlap.
         """
         _core.order_gpu_work(into)
         return self._receive(into, timeout)
 
     async def _receive(self, into: _Tensors | None, timeout: Timeout) -> _core.Message:
         countdown = Countdown(timeout)
-        async with self._turn(countdown) as inbox:
-            await _await_next(inbox, countdown)
-            if inbox.unclaimed_read() is None:
+        async with self._turn(Call(receives=True, into=into), countdown) as (inbox, line):
+            while True:
+                await await_message(inbox, countdown)
                 left = countdown.left()
                 try:
-                    # A read into the caller's memory has the deadline itself. Another goes on.
-                    read = inbox.start_read(into, left)
-                    await watch(read, inbox.transfer_time(left) if into is None else None)
+                    if inbox.first_read() is None:
+                        inbox.start_read(into, left)
+                        # A read into the caller's memory has the deadline itself. Another goes on.
+                        left = inbox.transfer_time(left) if into is None else None
+                    await await_read(inbox, line, left)
                 except BaseException:
                     inbox.leave_read()
                     raise
-            else:
-                await _await_unclaimed(inbox, countdown)
-            return inbox.claim(into)
+                if (message := inbox.claim(into)) is not None:
+                    return message
 
     async def peek_async(self, *, timeout: Timeout = None) -> _core.Descriptor:
         """As `peek`."""
         countdown = Countdown(timeout)
-        async with self._turn(countdown) as inbox:
-            return await _await_next(inbox, countdown)
+        async with self._turn(Call(), countdown) as (inbox, _):
+            await await_message(inbox, countdown)
+            return inbox.show()
 
     async def discard_async(self, *, timeout: Timeout = None) -> None:
         """As `discard`."""
         countdown = Countdown(timeout)
-        async with self._turn(countdown) as inbox:
-            await _await_next(inbox, countdown)
-            await _await_unclaimed(inbox, countdown)
+        async with self._turn(Call(), countdown) as (inbox, line):
+            await await_message(inbox, countdown)
+            await await_read(inbox, line, countdown.left())
             inbox.drop()
 
     def get_async(
@@ -214,14 +207,14 @@ class Pipe(_core.Pipe):
             self._release_exposed()
 
     def _has_unclaimed(self) -> bool:
-        return self._inbox.unclaimed_read() is not None
+        return self._inbox.first_read() is not None
 
     def _note_unclaimed(self) -> None:
         _process.note_unclaimed(self)
 
     async def _run(self, start: Callable[..., _core.Operation], *arguments: object) -> None:
         try:
-            await complete(start(*arguments))
+            await complete_transfer(start(*arguments))
         except Error as error:
             self._note_error(type(error))
             raise
@@ -236,20 +229,20 @@ class Pipe(_core.Pipe):
                 raise
 
     @contextlib.asynccontextmanager
-    async def _turn(self, countdown: Countdown) -> AsyncIterator[_core.Inbox]:
+    async def _turn(
+        self, call: Call, countdown: Countdown
+    ) -> AsyncIterator[tuple[_core.Inbox, Line]]:
         inbox = self._inbox
         inbox.check_process()
         loop = asyncio.get_running_loop()
-        queue = self._queue
-        if queue is None or queue.loop is not loop:
-            queue = self._queue = _Queue(loop)
-        async with queue.front(countdown):
-            while not inbox.try_take_turn():
-                if countdown.left() == 0:
-                    raise TimedOutError(_BEHIND_ANOTHER)
-                await asyncio.sleep(_TURN_POLL_SECONDS)
+        line = self._line
+        if line is None or line.loop is not loop:
+            line = self._line = Line(loop)
+        line.join(call)
+        try:
+            await take_turn(inbox, line, call, countdown)
             try:
-                yield inbox
+                yield inbox, line
             except Error as error:
                 self._note_error(type(error))
                 raise
@@ -257,18 +250,5 @@ class Pipe(_core.Pipe):
                 inbox.end_turn()
                 if self._has_unclaimed():
                     self._note_unclaimed()
-
-
-async def _await_next(inbox: _core.Inbox, countdown: Countdown) -> _core.Descriptor:
-    while (descriptor := inbox.next()) is None:
-        operation = inbox.start_peek(countdown.left())
-        try:
-            await complete(operation)
         finally:
-            inbox.finish_peek(operation)
-    return descriptor
-
-
-async def _await_unclaimed(inbox: _core.Inbox, countdown: Countdown) -> None:
-    if (read := inbox.unclaimed_read()) is not None:
-        await watch(read, countdown.left())
+            line.leave(call)

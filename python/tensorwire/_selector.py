@@ -10,9 +10,9 @@ from typing import TypeAlias, TypeVar
 
 from tensorwire import _arguments, _core, _process
 from tensorwire._arguments import Timeout
-from tensorwire._awaiting import Countdown, watch
+from tensorwire._awaiting import Countdown, Sleeper
 from tensorwire._context import Context, Listener
-from tensorwire._errors import ClosedError, TimedOutError
+from tensorwire._errors import ClosedError
 from tensorwire._pipe import Pipe
 
 Member: TypeAlias = Pipe | Listener
@@ -71,8 +71,7 @@ class Selector:
         while not (ready := self.wait(timeout=0)) and countdown.left() != 0:
             operation = self._native.start_wait()
             try:
-                with contextlib.suppress(TimedOutError):
-                    await watch(operation, countdown.left())
+                await Sleeper().sleep(countdown.left(), operation)
             finally:
                 operation.stop()
         return ready

@@ -9,6 +9,7 @@ package_files = [
   '_log.py',
   '_pipe.py',
   '_process.py',
+  '_receiving.py',
   '_selector.py',
   'py.typed',
 ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 import weakref
 from typing import Any
 
@@ -123,8 +124,10 @@ def test_a_cancelled_send_never_delivers_later_content(pair: Pair) -> None:
         await pair[1].peek_async()
         await cancel_after(0, sending)
         source[:] = 1
-        with pytest.raises(tensorwire.PeerLostError):
+        with pytest.raises(tensorwire.CancelledError, match="withdrawn"):
             await pair[1].recv_async()
+        await pair[0].send_async(metadata=b"next")
+        assert (await pair[1].recv_async()).metadata == b"next"
 
     asyncio.run(asyncio.wait_for(main(), PATIENCE))
 
@@ -160,3 +163,44 @@ def test_a_block_raises_a_failed_close_once(pair: Pair, blocking: bool) -> None:
         await asyncio.gather(sending, return_exceptions=True)
 
     asyncio.run(asyncio.wait_for(main(), PATIENCE))
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_one_tasks_cancelled_send_spares_the_others(transport: str) -> None:
+    async def main(near: tensorwire.Pipe, far: tensorwire.Pipe) -> None:
+        sends = [
+            asyncio.ensure_future(near.send_async(bytes(LARGE), name)) for name in (b"a", b"b")
+        ]
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(near.send_async(bytes(LARGE), b"late"), 0.01)
+        await cancel_after(0, sends[0])
+        await near.send_async(metadata=b"c", timeout=0.01)
+        assert [(await far.recv_async()).metadata for _ in range(2)] == [b"b", b"c"]
+        await sends[1]
+
+    with connected(transports=transport) as pair:
+        asyncio.run(asyncio.wait_for(main(*pair), PATIENCE))
+
+
+@pytest.mark.parametrize("call", ["send_async", "recv_async"])
+def test_the_cost_of_cancelling_does_not_grow_with_the_queue(pair: Pair, call: str) -> None:
+    async def cost_of_one(count: int) -> float:
+        tasks = [asyncio.ensure_future(getattr(pair[0], call)()) for _ in range(count)]
+        await asyncio.sleep(0)
+        costs = []
+        for _ in range(5):
+            newest = [tasks.pop() for _ in range(100)]
+            start = time.process_time()
+            for task in newest:
+                task.cancel()
+            await asyncio.wait(newest)
+            costs.append(time.process_time() - start)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        return min(costs)
+
+    for _ in range(4):
+        pair[0].send([bytes(256 << 10)] * 4)  # Later sends wait for the peer to receive.
+    # A scan would cost 60 times as much in the longer queue.
+    assert asyncio.run(cost_of_one(20_000)) < 5 * asyncio.run(cost_of_one(600))

@@ -13,8 +13,12 @@ from support import LARGE, PATIENCE, Pair, run_script, script, wait_until
 SENDER = """
 with tensorwire.Context(transports="tcp", channels="inline,stream") as context:
     with context.connect(sys.argv[1]) as pipe:
-        pipe.send(bytes(range(256)) * (LARGE // 256), b"slow")
-        pipe.send(metadata=b"next")
+        outcome = b"next"
+        try:
+            pipe.send(bytes(range(256)) * (LARGE // 256), b"slow")
+        except tensorwire.DiscardedError:
+            outcome = b"discarded"
+        pipe.send(metadata=outcome)
 """
 
 
@@ -86,15 +90,55 @@ def test_a_pipe_can_be_dropped_while_a_message_is_arriving():
     """)
 
 
+def time_out_into(pipe, into):
+    with pytest.raises(tensorwire.TimedOutError, match="dropped"):
+        pipe.recv(into, timeout=0.01)
+
+
+def interrupt_into(pipe, into):
+    def interrupt():
+        wait_until(lambda: [call for call in pipe.pending() if call.state == "moving"])
+        os.kill(os.getpid(), signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            pipe.recv(into, timeout=PATIENCE)
+    signal.signal(signal.SIGINT, before)
+
+
+def cancel_into(pipe, into):
+    async def main():
+        receiving = asyncio.ensure_future(pipe.recv_async(into))
+        await asyncio.sleep(0)
+        wait_until(lambda: [call for call in pipe.pending() if call.state == "moving"])
+        receiving.cancel()
+        await asyncio.wait([receiving])
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("give_up", [time_out_into, interrupt_into, cancel_into])
+def test_giving_up_on_a_transfer_into_the_callers_memory_drops_that_message(stalled, give_up):
+    pipe, resume = stalled
+    into = bytearray(LARGE)
+    give_up(pipe, into)
+    assert (pipe.error, pipe.pending()) == (None, [])
+    resume()
+    assert pipe.recv(timeout=PATIENCE).metadata == b"discarded"
+    assert into == bytes(LARGE)
+
+
 def test_a_pipe_that_a_time_out_ended_raises_no_more_time_outs(stalled):
     pipe, _ = stalled
     with pipe:
         with pytest.raises(tensorwire.TimedOutError):
-            pipe.recv(bytearray(LARGE), timeout=0.01)
+            pipe.close(timeout=0.01)
         assert pipe.closed
         assert isinstance(pipe.error, tensorwire.PeerLostError)
         for call in (pipe.recv, pipe.peek, pipe.discard, pipe.send, pipe.close):
-            with pytest.raises(ConnectionError, match="read timed out") as raised:
+            with pytest.raises(ConnectionError) as raised:
                 call(timeout=0)
             assert not isinstance(raised.value, TimeoutError)
 

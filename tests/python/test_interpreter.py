@@ -55,6 +55,8 @@ def test_ctrl_c_ends_a_send_that_the_peer_does_not_take(handler: str) -> None:
         with connected() as (near, far):
             interrupt_when(far.peek)
             assert_interrupted(near.send, bytes(LARGE))
+            far.discard()
+            cross((near, far), b"next")
         signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))
     """
     )

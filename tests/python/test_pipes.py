@@ -1,5 +1,6 @@
 """Contexts, listeners and pipes, with blocking calls."""
 
+import asyncio
 import logging
 import pickle
 import socket
@@ -69,11 +70,50 @@ def test_a_timeout_is_one_error_and_leaves_the_pipe_usable(pair: Pair, timeout: 
     assert bytes(pair[1].recv(timeout=0).tensors[0]) == b"late"
 
 
-def test_a_pipe_that_a_timeout_failed_does_not_keep_a_receiver_waiting(pair: Pair) -> None:
-    with pytest.raises(TimeoutError):
+def test_a_send_that_times_out_is_withdrawn(pair: Pair) -> None:
+    with pytest.raises(TimeoutError, match="withdrawn"):
         pair[0].send(bytes(LARGE), timeout=0.05)
-    with pytest.raises(tensorwire.PeerLostError, match="write timed out"):
-        pair[0].recv()
+    assert pair[0].error is None
+    assert bytes(cross(pair, b"next").tensors[0]) == b"next"
+
+
+@pytest.mark.parametrize("into", [None, bytearray(LARGE)], ids=["fresh", "into"])
+def test_a_withdrawal_is_an_error_only_for_a_message_that_was_described(pair: Pair, into) -> None:
+    async def withdraw_after(look) -> None:
+        sending = asyncio.ensure_future(pair[0].send_async(bytes(LARGE)))
+        await asyncio.sleep(0)
+        look()
+        sending.cancel()
+        await asyncio.wait([sending])
+
+    def hold_the_descriptor() -> None:
+        with pytest.raises(tensorwire.InvalidArgumentError):
+            pair[1].recv([], timeout=PATIENCE)
+
+    asyncio.run(withdraw_after(pair[1].peek))
+    with pytest.raises(tensorwire.CancelledError, match="withdrawn"):
+        pair[1].recv(into)
+    asyncio.run(withdraw_after(pair[1].peek))
+    pair[1].discard()
+    asyncio.run(withdraw_after(hold_the_descriptor))
+    assert bytes(cross(pair, b"n" * LARGE, into).tensors[0]) == b"n" * LARGE
+    asyncio.run(withdraw_after(hold_the_descriptor))
+    with pytest.raises(tensorwire.TimedOutError):
+        asyncio.run(pair[1].recv_async(into, timeout=0.01))
+    assert pair[1].error is None
+
+
+def test_pending_lists_each_call_until_it_ends(pair: Pair) -> None:
+    assert pair[0].pending() == []
+    with ThreadPoolExecutor(1) as pool:
+        sent = pool.submit(pair[0].send, bytes(LARGE), timeout=PATIENCE)
+        wait_until(lambda: any(call.age > 0.02 for call in pair[0].pending()))
+        (call,) = pair[0].pending()
+        pair[1].recv()
+        sent.result()
+    assert call == tensorwire.PendingCall("write", "awaiting_peer", call.age, 0, LARGE)
+    assert call.age < PATIENCE
+    assert pair[0].pending() == []
 
 
 def test_threads_share_a_pipe(pair: Pair) -> None:
@@ -120,8 +160,7 @@ def test_a_block_that_aborts_its_pipe_raises_nothing(pair: Pair) -> None:
 
 
 def test_a_block_does_not_repeat_an_error(pair: Pair) -> None:
-    with pair[0], pytest.raises(tensorwire.TimedOutError):
-        pair[0].send(bytes(LARGE), timeout=0.05)
+    pair[0].abort()
     with pair[1], pytest.raises(tensorwire.PeerLostError):
         pair[1].recv(timeout=PATIENCE)
 
@@ -163,6 +202,18 @@ def test_get_put_and_revoke() -> None:
             peer.get(token, pieces)
         with pytest.raises(tensorwire.InvalidArgumentError, match="read-only"):
             owner.expose(context.register(b"constant"), writable=True)
+
+
+def test_a_put_does_not_wait_behind_unread_messages() -> None:
+    with connected(transports="tcp") as (owner, peer):
+        region = owner._context.allocate(64 << 10)
+        token = owner.expose(region, writable=True)
+        for _ in range(4):
+            peer.send([bytes(256 << 10)] * 4)
+        with pytest.raises(tensorwire.TimedOutError, match="before it began"):
+            peer.send(timeout=0.01)
+        peer.put(token, b"p" * region.nbytes, timeout=PATIENCE)
+        assert bytes(region) == b"p" * region.nbytes
 
 
 def test_exposed_memory_lives_until_it_is_revoked() -> None:
