@@ -122,24 +122,29 @@ TEST(Log, ASinkThatThrowsHarmsNothing) {
   EXPECT_GT(lines, 0);
 }
 
-TEST(SlowLog, AStalledBlockingWriteWarnsOnce) {
-  Log log;
-  const Loopback loopback({.log_level = LogLevel::warning, .log_sink = log.sink()},
-                          {.name = "sleepy"});
-  const Memory memory = Memory::on_heap(mib);
-  memory.fill(1);
-  const std::jthread reader([&] {
-    EXPECT_TRUE(eventually([&] { return !log.text().empty(); }));
-    // Longer than the 5 s that led to the first warning, so that a second has time to appear.
-    std::this_thread::sleep_for(std::chrono::seconds(6));
-    EXPECT_TRUE(is_ok(loopback.server.read_descriptor(patiently()).status()));
-    EXPECT_TRUE(is_ok(loopback.server.discard()));
-  });
-  const Tensor tensor = memory.tensor();
-  EXPECT_TRUE(fails_with(loopback.client.write({{}, {&tensor, 1}}, {.deadline = 2 * patience()}),
-                         Code::discarded));
-  EXPECT_EQ(log.lines(LogLevel::warning).size(), 1U);
-  EXPECT_TRUE(contains(log.text(), {"sleepy"}));
+TEST(Log, TellsAMessagesStoryAtTheDebugLevel) {
+  Log writers;
+  Log readers;
+  const Loopback loopback(
+      {.name = "writer", .log_level = LogLevel::debug, .log_sink = writers.sink()},
+      {.name = "reader", .log_level = LogLevel::debug, .log_sink = readers.sink()});
+  EXPECT_TRUE(carries(loopback.client, loopback.server, Memory::on_heap(mib)));
+  const std::vector<Tensor> two(2, {.data = "x", .length = 1});
+  require(loopback.client.write({{}, two}, patiently()), "write");
+  require(loopback.server.read_descriptor(patiently()).status(), "read_descriptor");
+
+  // A line may reach the sink after the call that it tells of has returned.
+  const auto expect_story = [](const Log& log, Words words) {
+    EXPECT_TRUE(eventually([&] { return static_cast<bool>(contains(log.text(), words)); }))
+        << log.text();
+  };
+  expect_story(writers, {"pipe to reader", "write of message 0 (1048576 bytes): sending",
+                         "write of message 0 (1048576 bytes): awaiting_peer",
+                         "write of message 0 (1048576 bytes): ended"});
+  expect_story(readers, {"pipe to writer", "read of message 0 (1048576 bytes): moving",
+                         "read of message 0 (1048576 bytes): ended",
+                         "message 1 arrived (2 tensors, 2 bytes)"});
+  EXPECT_TRUE(writers.lines(LogLevel::warning).empty()) << writers.text();
 }
 
 TEST(Poll, IsAnErrorInThreadMode) {

@@ -295,6 +295,38 @@ TEST_P(Delivery, StatsShowThatTheBytesWentByTheNamedChannel) {
       });
 }
 
+TEST_P(Conformance, ReadIntoTakesEachMessageThatFitsAndLeavesOneThatDoesNot) {
+  const Sizes sizes{8, 0, route().bulk_size()};
+  constexpr Seed posted = 3;
+  converse(
+      [&](Side& side) {
+        side.await();
+        std::vector<Operation> writes;
+        for (Seed seed = 0; seed <= posted; ++seed) {
+          writes.push_back(side.write(sizes, seed));
+        }
+        EXPECT_TRUE(side.all_succeed(writes));
+      },
+      [&](Side& side) {
+        std::vector<Operation> reads;
+        for (Seed seed = 0; seed < posted; ++seed) {
+          reads.push_back(side.read_into(sizes, seed));
+        }
+        side.notify();
+        ASSERT_TRUE(side.all_succeed(reads));
+        EXPECT_TRUE(reads[0]->rank < reads[1]->rank && reads[1]->rank < reads[2]->rank);
+
+        for (const Sizes& misfit : {Sizes{8, 0}, Sizes{8, 1, sizes[2]}}) {
+          EXPECT_TRUE(
+              fails_with(side.wait(side.read_into(misfit, posted)), Code::invalid_argument));
+        }
+        const Payload payload = side.destination(sizes);
+        EXPECT_TRUE(
+            describes(*side.pipe().read_into(buffers_of(payload), patiently()), sizes, posted));
+        EXPECT_TRUE(holds(payload, posted));
+      });
+}
+
 TEST_P(Delivery, OneMessageMayUseSeveralChannels) {
   if (const std::string obstacle = route().obstacle(); !obstacle.empty()) {
     GTEST_SKIP() << obstacle;

@@ -1,61 +1,12 @@
-// When a write completes: back-pressure, discards, deadlines and stop requests.
+// When a write completes: back-pressure, discards, and calls given up before they begin.
 
-#include <algorithm>
-#include <stop_token>
-#include <string>
 #include <thread>
 #include <vector>
 
-#include "conformance/conformance.h"
+#include "conformance/giving_up.h"
 
 namespace tensorwire::test {
 namespace {
-
-// The two ways to give up on a call, which must behave alike.
-class GiveUp {
- public:
-  explicit GiveUp(Code code) : code_(code) {}
-
-  [[nodiscard]] Code code() const { return code_; }
-
-  /// For a call that is given up before it is made.
-  CallOptions already() {
-    now();
-    return code_ == Code::cancelled ? later() : CallOptions{.deadline = std::chrono::seconds(0)};
-  }
-  /// For a call that is given up by `now()`, or by a deadline at about that time.
-  CallOptions later() {
-    return code_ == Code::cancelled ? CallOptions{.stop = source_.get_token()} : briefly();
-  }
-  void now() { source_.request_stop(); }
-
- private:
-  Code code_;
-  std::stop_source source_;
-};
-
-constexpr Code both_ways[] = {Code::timed_out, Code::cancelled};
-
-// Writes messages that need no channel, until the last of them cannot have started.
-constexpr std::size_t filler_count = limits::eager_allowance_bytes / mib + 2;
-
-std::vector<Operation> write_fillers(Side& side) {
-  const std::string metadata(mib, 'f');
-  std::vector<Operation> writes;
-  for (std::size_t index = 0; index < filler_count; ++index) {
-    writes.push_back(side.write_message({metadata}));
-  }
-  return writes;
-}
-
-void read_fillers(Side& side) {
-  for (std::size_t index = 0; index < filler_count; ++index) {
-    const Result<Descriptor> descriptor = side.next();
-    require(descriptor.status(), "read_descriptor");
-    ASSERT_EQ(descriptor->metadata().size(), mib);
-    ASSERT_TRUE(side.take({}, 0));
-  }
-}
 
 TEST_P(Conformance, OnlyAnEagerWriteCompletesBeforeThePeerReads) {
   const Sizes sizes{route().bulk_size()};
@@ -226,109 +177,6 @@ TEST_P(Conformance, GivingUpAfterSuccessChangesNothing) {
         EXPECT_TRUE(is_ok(side.wait(side.read({100}, 1, give_up.later()))));
         give_up.now();
         EXPECT_TRUE(side.receive({100}, 2));
-      });
-}
-
-// The receiver stalls with the descriptor in hand, so it reads before it can hear that the sender
-// has given up and reused the memory.
-TEST_P(Conformance, AWriteGivenUpAfterItStartedIsNeverDeliveredFromItsReusedBuffer) {
-  const Sizes sizes{route().bulk_size()};
-  converse(
-      [&](Side& side) {
-        GiveUp give_up(Code::cancelled);
-        const Operation write = side.write(sizes, 1, give_up.later());
-        side.await();
-        give_up.now();
-        const Status status = side.wait(write);
-        EXPECT_TRUE(route().channel.eager ? is_one_of(status, {Code::ok, Code::cancelled})
-                                          : fails_with(status, Code::cancelled));
-        side.notify();
-      },
-      [&](Side& side) {
-        Operation read;
-        const Operation descriptor = side.read_descriptor({}, [&](const Outcome&) {
-          side.meet();
-          read = side.read(sizes, 1);
-        });
-        ASSERT_TRUE(is_ok(side.wait(descriptor)));
-        ASSERT_TRUE(read);
-        EXPECT_TRUE(!side.wait(read).ok() || route().channel.eager);
-      });
-}
-
-TEST_P(Conformance, AWriteThatTimesOutUnreadIsNeverDeliveredFromItsReusedBuffer) {
-  const Sizes sizes{route().bulk_size()};
-  converse(
-      [&](Side& side) {
-        const Payload payload = side.source(sizes, 1);
-        const Status status = side.wait(side.write_from(payload, 1, briefly()));
-        EXPECT_TRUE(route().channel.eager ? is_one_of(status, {Code::ok, Code::timed_out})
-                                          : fails_with(status, Code::timed_out));
-        // Ends the far side's wait, should the deadline have passed before the write started.
-        side.close();
-        side.notify();
-      },
-      [&](Side& side) {
-        side.await();
-        const bool delivered = side.next() && side.wait(side.read(sizes, 1));
-        EXPECT_TRUE(!delivered || route().channel.eager);
-      });
-}
-
-// The sender stalls, and resumes only after the receiver has given up and reused its buffer.
-TEST_P(Conformance, NothingLandsInTheBufferOfAReadThatWasGivenUp) {
-  const Sizes sizes{route().huge_size()};
-  converse(
-      [&](Side& side) {
-        for (std::size_t round = 0; round < std::size(both_ways); ++round) {
-          side.pipe() = side.another_pipe();
-          const Operation write = side.write(sizes, 1);
-          side.await();
-          side.in_callback([&] { side.meet(); });
-          EXPECT_TRUE(is_one_of(side.wait(write), {Code::ok, Code::peer_lost, Code::discarded}));
-          side.notify();
-        }
-      },
-      [&](Side& side) {
-        for (const Code code : both_ways) {
-          side.pipe() = side.another_pipe();
-          ASSERT_TRUE(is_ok(side.next().status()));
-          side.meet();
-          GiveUp give_up(code);
-          const Operation read = side.read(sizes, 1, give_up.later());
-          // Gives the loop a turn, so that the read has begun.
-          side.in_callback([] {});
-          give_up.now();
-          // A channel that pulls needs nothing of the sender, and may have finished.
-          EXPECT_TRUE(is_one_of(side.wait(read), {Code::ok, code}));
-          // Answers the descriptor, should the deadline have passed before the read was made.
-          static_cast<void>(side.pipe().discard());
-          side.meet();
-        }
-      });
-}
-
-TEST_P(Conformance, CancellingAWriteWhileItIsBeingReadNeverDeliversWrongBytes) {
-  const Sizes sizes{std::min(route().huge_size(), 2 * mib)};
-  const std::size_t rounds = scaled(5);
-  converse(
-      [&](Side& side) {
-        for (Seed seed = 0; seed < rounds; ++seed) {
-          side.pipe() = side.another_pipe();
-          GiveUp give_up(Code::cancelled);
-          const Operation write = side.write(sizes, seed, give_up.later());
-          side.await();
-          give_up.now();
-          EXPECT_TRUE(is_one_of(side.wait(write), {Code::ok, Code::cancelled}));
-        }
-      },
-      [&](Side& side) {
-        for (Seed seed = 0; seed < rounds; ++seed) {
-          side.pipe() = side.another_pipe();
-          ASSERT_TRUE(is_ok(side.next().status()));
-          side.notify();
-          EXPECT_TRUE(is_one_of(side.wait(side.read(sizes, seed)), {Code::ok, Code::peer_lost}));
-        }
       });
 }
 

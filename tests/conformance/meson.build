@@ -7,6 +7,7 @@ conformance_lib = static_library(
   'flow_test.cpp',
   'one_sided_test.cpp',
   'revocation_test.cpp',
+  'withdrawal_test.cpp',
   dependencies: test_support_dep.partial_dependency(compile_args: true, includes: true),
   override_options: test_options,
 )

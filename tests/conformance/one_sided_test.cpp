@@ -6,6 +6,7 @@
 #include <stop_token>
 
 #include "conformance/exposed.h"
+#include "conformance/giving_up.h"
 
 namespace tensorwire::test {
 namespace {
@@ -135,6 +136,98 @@ TEST_P(OneSided, AMessageWrittenAfterPutsArrivesAfterTheirBytes) {
           ASSERT_TRUE(is_ok(side.pipe().read({})));
           side.meet();
         }
+      });
+}
+
+TEST_P(OneSided, GetsPutsAndRevocationsDoNotWaitBehindUnreadMessages) {
+  const std::size_t size = route().bulk_size();
+  converse(
+      [&](Side& side) {
+        const ExposureToken token = take_token(side);
+        const std::vector<Operation> writes = write_fillers(side);
+        await_state(side, "awaiting_credit");
+        side.meet();
+        const Memory memory = local(side, size, scribble);
+        EXPECT_TRUE(is_ok(get(side, token, {into(memory)})));
+        EXPECT_TRUE(memory.holds(1));
+        EXPECT_TRUE(is_ok(put(side, token, {from(local(side, 8, 2))})));
+        memory.fill(3);
+        EXPECT_TRUE(is_ok(put(side, token, {from(memory)})));
+        side.meet();
+        side.await();
+        EXPECT_TRUE(fails_with(put(side, token, {from(memory)}), Code::revoked));
+        EXPECT_FALSE(writes.back()->done());
+        side.notify();
+        read_fillers(side);
+        EXPECT_TRUE(side.all_succeed(writes));
+      },
+      [&](Side& side) {
+        const Exposable owned(side.context(), route(), size);
+        owned.fill(1);
+        const ExposureToken token = offer(side, owned, {.writable = true});
+        const std::vector<Operation> writes = write_fillers(side);
+        await_state(side, "awaiting_credit");
+        side.meet();
+        side.meet();
+        EXPECT_TRUE(is_ok(side.pipe().revoke(token, patiently())));
+        EXPECT_TRUE(owned.memory.holds(3));
+        side.meet();
+        read_fillers(side);
+        EXPECT_TRUE(side.all_succeed(writes));
+      });
+}
+
+// Where it can, the owner stalls until the calls have ended and their buffers have been reused.
+TEST_P(OneSided, AGetOrAPutThatIsGivenUpEndsAloneAndLeavesItsBuffer) {
+  const std::size_t size = route().huge_size();
+  converse(
+      [&](Side& side) {
+        const ExposureToken readable = take_token(side);
+        const ExposureToken writable = take_token(side);
+        const Payload memory{local(side, size, scribble), local(side, size, 2)};
+        const GetPiece get_piece = into(memory[0]);
+        const PutPiece put_piece = from(memory[1]);
+        side.meet();
+        GiveUp give_up(Code::cancelled);
+        const std::vector calls{
+            side.start(
+                "get",
+                [&](Callback<Status> done) {
+                  side.pipe().get(readable, {&get_piece, 1}, std::move(done), give_up.later());
+                },
+                [&](const Outcome&) { memory[0].fill(scribble); }),
+            side.start(
+                "put",
+                [&](Callback<Status> done) {
+                  side.pipe().put(writable, {&put_piece, 1}, std::move(done), give_up.later());
+                },
+                [&](const Outcome&) { memory[1].fill(scribble); })};
+        side.in_callback([] {});
+        give_up.now();
+        for (const Operation& call : calls) {
+          EXPECT_TRUE(is_one_of(side.wait(call), {Code::ok, Code::cancelled})) << call->call;
+        }
+        side.notify();
+        EXPECT_TRUE(side.send({8}, 3));
+        const Memory again = local(side, route().bulk_size(), scribble);
+        EXPECT_TRUE(is_ok(get(side, readable, {into(again)})));
+        EXPECT_TRUE(again.holds(1));
+        EXPECT_TRUE(memory[0].holds(scribble));
+      },
+      [&](Side& side) {
+        const Exposable readable(side.context(), route(), size);
+        const Exposable writable(side.context(), route(), size);
+        readable.fill(1);
+        writable.fill(1);
+        offer(side, readable, {});
+        offer(side, writable, {.writable = true});
+        const auto wait_for_the_calls = [&] {
+          side.meet();
+          side.await();
+        };
+        needs_peers_word(route()) ? wait_for_the_calls() : side.in_callback(wait_for_the_calls);
+        EXPECT_TRUE(side.receive({8}, 3));
+        EXPECT_FALSE(writable.memory.slice(0, 4096).holds(scribble));
       });
 }
 

@@ -4,6 +4,7 @@
 #include <stop_token>
 #include <vector>
 
+#include "conformance/giving_up.h"
 #include "cuda/fixture.h"
 
 namespace tensorwire::test {
@@ -120,7 +121,7 @@ TEST_P(GpuChannel, NothingWaitsForAStreamThatWasNotNamed) {
   converse(exchange, exchange);
 }
 
-TEST_P(GpuChannel, CallsThatWaitForTheirStreamsCanBeGivenUp) {
+TEST_P(GpuChannel, CallsThatWaitForTheirStreamsCanBeGivenUpAndThePipeGoesOn) {
   const Sizes sizes{route().bulk_size()};
   converse(
       [&](Side& side) {
@@ -132,15 +133,29 @@ TEST_P(GpuChannel, CallsThatWaitForTheirStreamsCanBeGivenUp) {
           std::stop_source stop;
           const Operation write =
               side.write_from({stuck.adopt(source[0])}, 2, {.stop = stop.get_token()});
-          side.in_callback([] {});
+          await_state(side, "awaiting_device");
           stop.request_stop();
           EXPECT_TRUE(fails_with(side.wait(write), Code::cancelled));
-          EXPECT_FALSE(side.pipe().read(buffers_of({stuck.adopt(memory[0])}), briefly()).ok());
+          const Status read = side.pipe().read(buffers_of({stuck.adopt(memory[0])}), briefly());
+          EXPECT_TRUE(fails_with(read, Code::timed_out));
+          if (read.message().ends_with(" before it began")) {
+            EXPECT_TRUE(is_ok(side.pipe().discard()));
+          }
         }
+        EXPECT_TRUE(side.receive(sizes, 3));
+        side.notify();
+        EXPECT_TRUE(side.send(sizes, 4));
+        side.meet();
         side.context().close();
         EXPECT_TRUE(holds(memory, scribble));
       },
-      [&](Side& side) { EXPECT_FALSE(side.wait(side.write(sizes, 1)).ok()); });
+      [&](Side& side) {
+        EXPECT_TRUE(fails_with(side.wait(side.write(sizes, 1)), Code::discarded));
+        EXPECT_TRUE(side.send(sizes, 3));
+        side.await();
+        EXPECT_TRUE(side.receive(sizes, 4));
+        side.meet();
+      });
 }
 
 TEST_P(GpuChannel, ThePerThreadStreamIsThatOfTheCaller) {

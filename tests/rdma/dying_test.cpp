@@ -137,12 +137,44 @@ TEST_P(MidTransfer, ACancelledWritesReusedBufferIsNeverDelivered) {
       [](Side& side) {
         const Operation read = read_partly(side, {long_transfer}, 1);
         stall(side);
-        EXPECT_TRUE(is_one_of(side.wait(read), {Code::ok, Code::peer_lost}));
+        EXPECT_TRUE(is_one_of(side.wait(read), {Code::ok, Code::cancelled, Code::peer_lost}));
       });
 }
 
-// The link delays the answers to RDMA READs, so that they arrive after the read has ended. `Side`
-// overwrites the buffer then, and checks at the end of the test that it has not changed.
+// The receiver's loop runs. It may still be too slow to give its word, while READs are in flight.
+TEST_P(MidTransfer, AWriteIsWithdrawnOnceTheReceiverHasLetGo) {
+  converse(
+      route(),
+      [](Side& side) {
+        std::stop_source stop;
+        const Operation write = side.write({long_transfer}, 1, {.stop = stop.get_token()});
+        side.await();
+        stop.request_stop();
+        side.notify();
+        const Status status = side.wait(write);
+        EXPECT_TRUE(is_one_of(status, {Code::ok, Code::cancelled}));
+        if (status || contains(status.message(), {"withdrawn"})) {
+          EXPECT_TRUE(side.send({mib}, 2));
+          EXPECT_EQ(over_rails(side.pipe().stats(), &RailStats::failures), 0U);
+        } else {
+          EXPECT_TRUE(fails_with(side.pipe().status(), Code::peer_lost));
+        }
+      },
+      [](Side& side) {
+        const Operation read = read_partly(side, {long_transfer}, 1);
+        stall(side);
+        EXPECT_TRUE(is_one_of(side.wait(read), {Code::ok, Code::cancelled, Code::peer_lost}));
+        if (const Result<Descriptor> next = side.next()) {
+          EXPECT_TRUE(side.take({mib}, 2));
+        } else {
+          EXPECT_TRUE(fails_with(next.status(), Code::peer_lost));
+        }
+      });
+}
+
+// The link delays the answers to RDMA READs, so that they arrive after the stop request. `Side`
+// overwrites the buffer when the read ends, and checks at the end of the test that it has not
+// changed.
 void cancel_a_read_with_answers_in_flight(MemoryKind memory) {
   converse_across(
       1, route_over("verbs", memory, Mode::poll),
@@ -160,7 +192,9 @@ void cancel_a_read_with_answers_in_flight(MemoryKind memory) {
       },
       [](Side& side) {
         const Pipe other = side.another_pipe();
-        EXPECT_TRUE(fails_with(side.wait(side.write({long_transfer}, 1)), Code::peer_lost));
+        // The pipe fails only if those answers take too long.
+        EXPECT_TRUE(is_one_of(side.wait(side.write({long_transfer}, 1)),
+                              {Code::discarded, Code::peer_lost}));
         side.await();
         side.pipe() = other;
         EXPECT_TRUE(side.send({8}, 2));

@@ -13,6 +13,7 @@
 #include <iostream>
 #include <map>
 #include <numeric>
+#include <stop_token>
 #include <string_view>
 #include <vector>
 
@@ -96,6 +97,8 @@ class Conversation {
         {"expose", {&C::expose_and_revoke, &C::get_and_put}},
         {"idle", {&C::stay_silent, &C::outwait_the_peer_timeout}},
         {"close", {&C::close_behind_a_write, &C::read_to_the_end}},
+        {"stop-write", {&C::stop_a_write, &C::lose_the_message}},
+        {"stop-read", {&C::stop_a_read, &C::write_to_one_who_stops}},
         {"abort", {&C::abort, &C::lose_the_peer}}};
     const auto [lead, follow] = steps.at(name);
     (this->*(leads_ ? lead : follow))();
@@ -252,6 +255,58 @@ class Conversation {
   void lose_the_peer() {
     tell("waiting");
     EXPECT_CODE(peer_lost, pipe_.read_descriptor(patiently()).status());
+  }
+
+  // A release cannot withdraw a write, nor hear that one was.
+  void stop_a_write() {
+    block_.fill(7);
+    const Tensor tensor = block_.tensor();
+    std::stop_source stop;
+    Outcome written;
+    pipe_.write({.tensors = {&tensor, 1}}, written.callback(), {.stop = stop.get_token()});
+    EXPECT(hear() == "has the descriptor");
+    stop.request_stop();
+    EXPECT_CODE(cancelled, written.wait());
+    EXPECT(!pipe_.write({.metadata = "too late"}, patiently()));
+  }
+
+  void lose_the_message() {
+    const Buffer buffer = block_.buffer();
+    EXPECT_OK(pipe_.read_descriptor(patiently()).status());
+    tell("has the descriptor");
+    EXPECT_CODE(peer_lost, pipe_.read_descriptor(patiently()).status());
+    EXPECT_CODE(peer_lost, pipe_.read({&buffer, 1}, patiently()));
+  }
+
+  // The stop request races with the read. Either the pipe is lost, or the next message is whole.
+  void stop_a_read() {
+    const Buffer buffer = block_.buffer();
+    std::stop_source stop;
+    Outcome read;
+    EXPECT_OK(pipe_.read_descriptor(patiently()).status());
+    pipe_.read({&buffer, 1}, read.callback(), {.stop = stop.get_token()});
+    // This gives the loop a turn, so that the read has begun.
+    EXPECT_OK(pipe_.wait_connected(patiently()));
+    stop.request_stop();
+    const Code code = read.wait().code();
+    EXPECT(code == Code::cancelled || (code == Code::ok && block_.holds(8)));
+    static_cast<void>(pipe_.discard());
+    if (const Status next = pipe_.read_descriptor(patiently()).status()) {
+      EXPECT_OK(pipe_.read({&buffer, 1}, patiently()));
+      EXPECT(block_.holds(9));
+    } else {
+      EXPECT(next.code() == Code::peer_lost || next.code() == Code::cancelled);
+    }
+  }
+
+  void write_to_one_who_stops() {
+    const Tensor tensor = block_.tensor();
+    for (const std::uint32_t seed : {8, 9}) {
+      block_.fill(seed);
+      const Code code = pipe_.write({.tensors = {&tensor, 1}}, patiently()).code();
+      EXPECT(code == Code::ok || code == Code::discarded || code == Code::peer_lost);
+    }
+    static_cast<void>(pipe_.close(patiently()));
   }
 
   void read_block(std::uint32_t seed) {

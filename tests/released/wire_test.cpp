@@ -228,6 +228,23 @@ INSTANTIATE_TEST_SUITE_P(Rdma, Wire,
                          testing::Values(Way{"verbs", "verbs"}, Way{"verbs", "gpudirect", true}),
                          testing::PrintToStringParamName());
 
+class GivingUp : public Wire {};
+
+TEST_P(GivingUp, OnAWriteFailsThePipeAndOnAReadDeliversNoWrongByte) {
+  for (const char* step : {"stop-write", "stop-read"}) {
+    converse(settings(), {GetParam().on_gpu() ? "cuda" : "cpu", step});
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Host, GivingUp,
+                         testing::Values(Way{"shm", "stream"}, Way{"shm", "cma"},
+                                         Way{"shm", "mapped"}, Way{"tcp", "stream"},
+                                         Way{"tcp", "lanes"}),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Gpu, GivingUp,
+                         testing::Values(Way{"shm", "cuda_ipc"}, Way{"tcp", "cuda_staged"}),
+                         testing::PrintToStringParamName());
+
 using Host = Releases;
 
 TEST_F(Host, InlineMessagesGoOnPastTheCreditAndAnAbortIsReported) {

@@ -15,6 +15,7 @@ void expect_ended_with(const Pipe& pipe, Code code, Words cause) {
     EXPECT_TRUE(fails_with(pipe.write({"late"}, options), code, cause));
     EXPECT_TRUE(fails_with(pipe.read_descriptor(options).status(), code, cause));
     EXPECT_TRUE(fails_with(pipe.read({}, options), code, cause));
+    EXPECT_TRUE(fails_with(pipe.read_into({}, options).status(), code, cause));
     EXPECT_TRUE(fails_with(pipe.set_device_map({}, options), code, cause));
   }
   EXPECT_TRUE(fails_with(pipe.status(), code, cause));
@@ -30,26 +31,50 @@ class Ended : public ::testing::Test {
   Pending neighbour;
 };
 
-TEST_F(Ended, ByOneCallsDeadline) {
-  EXPECT_TRUE(is_ok(ends.client.status()));
+TEST_F(Ended, NotByOneCallsDeadline) {
   ends.client.read_descriptor(neighbour.callback<Result<Descriptor>>(), patiently());
   EXPECT_TRUE(fails_with(ends.client.write(large, briefly()), Code::timed_out));
-  EXPECT_TRUE(fails_with(ends.client.status(), Code::peer_lost));
-  EXPECT_TRUE(fails_with(neighbour.wait(), Code::peer_lost, {"write timed out"}));
-  expect_ended_with(ends.client, Code::peer_lost, {"write timed out"});
-  EXPECT_TRUE(fails_with(ends.client.close(patiently()), Code::peer_lost));
+  EXPECT_TRUE(is_ok(ends.client.status()));
+  EXPECT_TRUE(is_ok(ends.server.write({"reply"}, patiently())));
+  EXPECT_TRUE(is_ok(neighbour.wait()));
 }
 
-TEST_F(Ended, ByOneCallsStopRequest) {
+/// The peer's hello names no feature, so a write under way cannot be withdrawn from it.
+class EndedWithAnOlderPeer : public Ended {
+ protected:
+  EndedWithAnOlderPeer() {
+    peer.greet(1U << raw::stream);
+    peer.accept(raw::stream);
+    pipe = *ends.listener.accept(patiently());
+    pipe.read_descriptor(neighbour.callback<Result<Descriptor>>(), patiently());
+  }
+
+  const raw::Connection peer{ends.listener.address()};
+  Pipe pipe;
+};
+
+TEST_F(EndedWithAnOlderPeer, ByOneCallsDeadline) {
+  // One that a busy machine has kept from beginning harms nothing.
+  Status status;
+  do {
+    status = pipe.write(large, briefly());
+  } while (status.message().ends_with(" before it began"));
+  EXPECT_TRUE(fails_with(status, Code::timed_out));
+  EXPECT_TRUE(fails_with(pipe.status(), Code::peer_lost));
+  EXPECT_TRUE(fails_with(neighbour.wait(), Code::peer_lost, {"write timed out"}));
+  expect_ended_with(pipe, Code::peer_lost, {"write timed out"});
+  EXPECT_TRUE(fails_with(pipe.close(patiently()), Code::peer_lost));
+}
+
+TEST_F(EndedWithAnOlderPeer, ByOneCallsStopRequest) {
   std::stop_source source;
   const Pending write;
-  ends.client.write(large, write.callback(), {.stop = source.get_token()});
-  ends.client.read_descriptor(neighbour.callback<Result<Descriptor>>());
-  require(ends.server.read_descriptor(patiently()).status(), "read_descriptor");
+  pipe.write(large, write.callback(), {.stop = source.get_token()});
+  peer.await(raw::Type::message);
   source.request_stop();
   EXPECT_TRUE(fails_with(write.wait(), Code::cancelled));
   EXPECT_TRUE(fails_with(neighbour.wait(), Code::peer_lost, {"write was cancelled"}));
-  expect_ended_with(ends.client, Code::peer_lost, {"write was cancelled"});
+  expect_ended_with(pipe, Code::peer_lost, {"write was cancelled"});
 }
 
 TEST_F(Ended, ByTheDeadlineOfClose) {

@@ -294,9 +294,48 @@ TEST_P(Frozen, BuffersReusedAfterACancelAreNeitherReadNorWrittenWhenThePeerResum
         for (const Operation& call : stuck) {
           EXPECT_TRUE(fails_with(side.wait(call), Code::cancelled)) << call->call;
         }
-        thaw_and_hear_out(side);
+        side.thaw_peer();
+        side.notify();
+        EXPECT_TRUE(side.send({mib}, 2));
+        EXPECT_TRUE(side.receive({mib}, 3));
       },
-      be_frozen_in_mid_transfer);
+      [](Side& side) {
+        const Stuck stuck = get_stuck_far(side, true, [&] { side.await(); });
+        EXPECT_TRUE(fails_with(side.wait(stuck[1]), Code::cancelled, {"withdrawn"}));
+        EXPECT_TRUE(fails_with(side.wait(stuck[0]), Code::discarded));
+        EXPECT_TRUE(side.receive({mib}, 2));
+        EXPECT_TRUE(side.send({mib}, 3));
+      });
+}
+
+// The way to the frozen peer fills up, so the last write that begins is stuck half way.
+TEST_P(Frozen, AnInlineWriteThatHasBegunSucceedsAtItsDeadlineAndArrivesWhole) {
+  Route with_inline = route();
+  with_inline.channel.name = "auto";
+  const Sizes sizes(3, limits::max_inline_tensor_bytes);
+  constexpr Seed most = limits::eager_allowance_bytes / (3 * limits::max_inline_tensor_bytes) + 2;
+  test::converse(
+      with_inline,
+      [&](Side& side) {
+        side.freeze_peer();
+        Seed written = 0;
+        for (Seed attempt = 0; attempt < most; ++attempt) {
+          const Payload payload = side.source(sizes, written);
+          const Status status = side.wait(side.write_from(payload, written, briefly()));
+          EXPECT_TRUE(status || fails_with(status, Code::timed_out, {"before it began"}));
+          written += status ? 1 : 0;
+        }
+        side.thaw_peer();
+        EXPECT_TRUE(side.send({}, written));
+      },
+      [&](Side& side) {
+        Seed seed = 0;
+        Descriptor descriptor = *side.next();
+        for (; !descriptor.tensors().empty(); descriptor = *side.next()) {
+          ASSERT_TRUE(side.take(sizes, seed++));
+        }
+        EXPECT_TRUE(describes(descriptor, {}, seed));
+      });
 }
 
 TEST_P(Frozen, ShutdownFromAnyThreadOrACallbackIsPromptAndFiresEveryCallback) {

@@ -1,7 +1,5 @@
 // What pipes cost in memory and descriptors: many pipes, a long backlog, many tensors, and lanes.
 
-#include <sys/resource.h>
-
 #include <array>
 #include <chrono>
 #include <thread>
@@ -91,15 +89,7 @@ TEST_P(Footprint, AKeptDescriptorHoldsAboutItsOwnSizeWhateverCameBefore) {
 
 constexpr std::size_t many_pipes = 1000;
 
-void allow_many_descriptors() {
-  rlimit files{};
-  checked(::getrlimit(RLIMIT_NOFILE, &files), "getrlimit");
-  if (files.rlim_max < 4 * many_pipes) {
-    GTEST_SKIP() << "this process may open only " << files.rlim_max << " descriptors";
-  }
-  files.rlim_cur = files.rlim_max;
-  checked(::setrlimit(RLIMIT_NOFILE, &files), "setrlimit");
-}
+void allow_many_descriptors() { allow_descriptors(4 * many_pipes); }
 
 TEST_P(SlowFootprint, AThousandIdlePipesCostThreeDescriptorsAndAMebibyteEachAtMost) {
   // Enough to touch every page of a pipe's rings and buffers.

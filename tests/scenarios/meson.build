@@ -8,6 +8,8 @@ scenarios_test = executable(
   'footprint_test.cpp',
   'fork_test.cpp',
   'idle_test.cpp',
+  'load_test.cpp',
+  'progress_test.cpp',
   'strangers_test.cpp',
   'training_test.cpp',
   'volume_test.cpp',

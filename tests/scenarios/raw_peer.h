@@ -35,7 +35,15 @@ enum class Type : std::uint8_t {
   beat = 13,
   proof = 14,
 };
-enum Path : std::uint8_t { tcp = 0, link = 1, shm = 2, inlined = 8, mapped = 12, lanes = 18 };
+enum Path : std::uint8_t {
+  tcp = 0,
+  link = 1,
+  shm = 2,
+  inlined = 8,
+  stream = 9,
+  mapped = 12,
+  lanes = 18
+};
 
 struct Header {
   Type type{};
@@ -240,6 +248,7 @@ class Port {
     address_ = "127.0.0.1:" + std::to_string(ntohs(bound.sin_port));
   }
 
+  [[nodiscard]] const File& socket() const { return socket_; }
   [[nodiscard]] const std::string& address() const { return address_; }
   [[nodiscard]] Connection accept() const {
     if (!is_readable(socket_)) {

@@ -125,6 +125,8 @@ struct Board {
   Counter messages_checked = 0;
   Counter bytes_checked = 0;
   Counter transfers_interrupted = 0;
+  /// The writes and reads that their own deadline or stop request ended.
+  Counter calls_given_up = 0;
   Counter gets_checked = 0;
   Counter puts_checked = 0;
   Counter revokes = 0;

@@ -30,12 +30,16 @@ struct Header {
   tensorwire::ExposureToken token{};
   /// The seed of a loan that it gives back, or 0.
   std::uint64_t returned = 0;
+  /// Whether its write is given up; and how many writes in a row just before it were.
+  std::uint64_t given_up = 0;
+  std::uint64_t given_up_before = 0;
 };
 
 struct Plan {
   explicit Plan(std::uint64_t seed) {
     Random random(seed);
     discarded = random.below(20) == 0;
+    read_given_up = random.below(15) == 0;
     const bool many = random.below(50) == 0;
     sizes.resize(many ? random.below(200) : random.below(5));
     for (std::size_t& size : sizes) {
@@ -53,6 +57,8 @@ struct Plan {
   std::vector<std::size_t> sizes;
   /// Whether the receiver drops it unread.
   bool discarded = false;
+  /// Whether the receiver gives up on its read, perhaps too late.
+  bool read_given_up = false;
 };
 
 /// The memory of one message's tensors, each of a kind and an alignment chosen at random.

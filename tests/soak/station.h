@@ -8,6 +8,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <stop_token>
 #include <thread>
 
 #include "soak/payload.h"
@@ -25,6 +26,9 @@ inline constexpr auto tick = 20ms;
 inline constexpr auto longest_gap = 500ms;
 inline constexpr std::size_t longest_burst = 4;
 inline constexpr std::size_t most_writes = 8;
+inline constexpr std::size_t writes_per_give_up = 8;
+// About what a large message takes, so that deadlines strike at every stage of one.
+inline constexpr std::size_t longest_deadline_microseconds = 2000;
 // How long the buffers of a failed read, and revoked memory, are watched for a late write.
 inline constexpr auto quarantine_time = 500ms;
 
@@ -54,6 +58,7 @@ struct Connection {
   std::size_t writes_pending = 0;
   std::uint64_t next_to_write = 0;
   std::uint64_t next_to_describe = 0;
+  std::uint64_t given_up_in_a_row = 0;
   /// One past the last message whose write, and whose read, succeeded.
   std::uint64_t written = 0;
   std::uint64_t read = 0;
@@ -264,16 +269,25 @@ class Station {
     Header header{*connection.link, connection.dialled, connection.next_to_write++, random_.next()};
     header.returned = returned;
     lend(connection, header);
+    // A loan needs both of its messages.
+    const bool given_up =
+        header.lent == 0 && returned == 0 && random_.below(writes_per_give_up) == 0;
+    header.given_up = given_up ? 1 : 0;
+    header.given_up_before = connection.given_up_in_a_row;
+    connection.given_up_in_a_row = given_up ? connection.given_up_in_a_row + 1 : 0;
     const Plan plan(header.seed);
     const auto payload = std::make_shared<Payload>(context_, plan, random_);
     payload->fill(header.seed);
     ++connection.writes_pending;
-    const auto done = [this, &connection, payload, sequence = header.sequence,
-                       discarded = plan.discarded](const Status& status) {
+    const auto done = [this, &connection, payload, sequence = header.sequence, given_up,
+                       discarded = plan.discarded || plan.read_given_up](const Status& status) {
       // The buffers are ours again, so the peer must never be given this.
       payload->fill(scribble);
       --connection.writes_pending;
       if (discarded && status.code() == Code::discarded) {
+        return;
+      }
+      if (given_up && (status || has_expired(status))) {
         return;
       }
       if (proceed(connection, "a write", status)) {
@@ -282,8 +296,32 @@ class Station {
         ++board_.transfers_interrupted;
       }
     };
-    connection.pipe.write({{&header, sizeof header}, payload->views<tensorwire::Tensor>()},
-                          track("a write", &connection, done));
+    submit(given_up, [&](const tensorwire::CallOptions& options) {
+      connection.pipe.write({{&header, sizeof header}, payload->views<tensorwire::Tensor>()},
+                            track("a write", &connection, done), options);
+    });
+  }
+
+  /// Makes a call, which if it is given up gets a short deadline, or a stop request right after.
+  template <typename Submit>
+  void submit(bool given_up, const Submit& call) {
+    if (!given_up) {
+      call({});
+    } else if (random_.below(2) == 0) {
+      call({.deadline = std::chrono::microseconds(random_.below(longest_deadline_microseconds))});
+    } else {
+      std::stop_source stop;
+      call({.stop = stop.get_token()});
+      stop.request_stop();
+    }
+  }
+
+  /// Whether a call that was given up ended for that reason. Its neighbours show whether the pipe
+  /// has gone on.
+  bool has_expired(const Status& status) {
+    const bool expired = status.code() == Code::timed_out || status.code() == Code::cancelled;
+    board_.calls_given_up += expired ? 1 : 0;
+    return expired;
   }
 
   void await_message(Connection& connection) {
@@ -310,12 +348,13 @@ class Station {
     if (connection.link != header.link || connection.dialled != header.dialled) {
       fail("a message of another pipe", &connection);
     }
-    if (header.sequence != connection.next_to_describe) {
+    if (header.sequence < connection.next_to_describe ||
+        header.sequence - header.given_up_before > connection.next_to_describe) {
       fail("message " + std::to_string(header.sequence) + " came in place of " +
                std::to_string(connection.next_to_describe),
            &connection);
     }
-    ++connection.next_to_describe;
+    connection.next_to_describe = header.sequence + 1;
     return header;
   }
 
@@ -345,6 +384,14 @@ class Station {
     const auto done = [this, &connection, payload, header, plan](const Status& status) {
       // Not sooner, so that a put which follows this message may be under way.
       revoke(connection, header.returned);
+      const bool withdrawn = header.given_up != 0 && status.code() == Code::cancelled;
+      if (withdrawn || (plan.read_given_up && has_expired(status))) {
+        if (status.message().ends_with(" before it began")) {
+          static_cast<void>(connection.pipe.discard());
+        }
+        quarantine(payload, "its read had been given up");
+        return;
+      }
       if (!proceed(connection, "a read", status)) {
         ++board_.transfers_interrupted;
         quarantine(payload, "its read had failed");
@@ -353,12 +400,17 @@ class Station {
       if (const std::string where = payload->difference(header.seed); !where.empty()) {
         fail(where + " of message " + std::to_string(header.sequence) + " is wrong", &connection);
       }
-      check_order(connection, connection.read, header.sequence);
+      if (!plan.read_given_up) {
+        check_order(connection, connection.read, header.sequence);
+      }
       ++board_.messages_checked;
       board_.bytes_checked += plan.bytes();
       board_.link_entries[header.link].heard[connection.end] = Clock::now();
     };
-    connection.pipe.read(payload->views<tensorwire::Buffer>(), track("a read", &connection, done));
+    submit(plan.read_given_up, [&](const tensorwire::CallOptions& options) {
+      connection.pipe.read(payload->views<tensorwire::Buffer>(), track("a read", &connection, done),
+                           options);
+    });
   }
 
   void quarantine(const std::shared_ptr<Payload>& payload, const char* since) {
@@ -366,6 +418,7 @@ class Station {
     quarantine_.push_back({payload, Clock::now() + quarantine_time, since});
   }
 
+  /// Not for a call that was given up, which succeeds out of turn if its work is done.
   void check_order(const Connection& connection, std::uint64_t& count, std::uint64_t sequence) {
     if (sequence < count) {
       fail("message " + std::to_string(sequence) + " succeeded after a later one", &connection);

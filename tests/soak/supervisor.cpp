@@ -94,6 +94,7 @@ class Supervisor {
                 " callbacks, %" PRIu64 " of them for interrupted transfers\n",
                 board_.messages_checked.load(), static_cast<double>(board_.bytes_checked) / 1e9,
                 board_.pipes.load(), board_.callbacks.load(), board_.transfers_interrupted.load());
+    std::printf("%" PRIu64 " writes and reads given up\n", board_.calls_given_up.load());
     std::printf("%" PRIu64 " gets and %" PRIu64 " puts checked; %" PRIu64
                 " revokes, which overtook %" PRIu64 " calls\n",
                 board_.gets_checked.load(), board_.puts_checked.load(), board_.revokes.load(),

@@ -6,6 +6,7 @@
 #include <spawn.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -230,6 +231,16 @@ void isolated(const std::function<void()>& prepare, const std::function<void()>&
     }
   });
   peer.extend_patience(isolated_patience_factor);
+}
+
+void allow_descriptors(std::size_t count) {
+  rlimit files{};
+  checked(::getrlimit(RLIMIT_NOFILE, &files), "getrlimit");
+  if (files.rlim_max < count) {
+    GTEST_SKIP() << "this process may open only " << files.rlim_max << " descriptors";
+  }
+  files.rlim_cur = files.rlim_max;
+  checked(::setrlimit(RLIMIT_NOFILE, &files), "setrlimit");
 }
 
 void with_variable(const char* name, const char* value, const std::function<void()>& body) {

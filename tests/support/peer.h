@@ -81,6 +81,10 @@ class Peer {
 /// cannot be undone. The body's peer inherits the changes. `prepare` may skip the test.
 void isolated(const std::function<void()>& prepare, const std::function<void()>& body);
 
+/// For `prepare`: lets the process open as many file descriptors as it may, or skips the test if
+/// that is fewer than `count`.
+void allow_descriptors(std::size_t count);
+
 /// Runs `body` with an environment variable set, and so in a process of its own.
 void with_variable(const char* name, const char* value, const std::function<void()>& body);
 

@@ -169,6 +169,25 @@ Operation Side::read_descriptor(const CallOptions& options, Hook then) {
 }
 
 Operation Side::read(const Sizes& sizes, Seed seed, const CallOptions& options) {
+  return receive_with(sizes, seed, [&](const Payload& payload, Callback<Status> done) {
+    pipe_.read(buffers_of(payload), std::move(done), options);
+  });
+}
+
+Operation Side::read_into(const Sizes& sizes, Seed seed, const CallOptions& options) {
+  return receive_with(sizes, seed, [&](const Payload& payload, Callback<Status> done) {
+    auto check = [sizes, seed, done = std::move(done)](const Result<Descriptor>& result) mutable {
+      if (result) {
+        EXPECT_TRUE(describes(*result, sizes, seed));
+      }
+      done(Status(result.status()));
+    };
+    pipe_.read_into(buffers_of(payload), std::move(check), options);
+  });
+}
+
+Operation Side::receive_with(const Sizes& sizes, Seed seed,
+                             const std::function<void(const Payload&, Callback<Status>)>& submit) {
   const Payload payload = destination(sizes);
   {
     const std::lock_guard lock(mutex_);
@@ -176,7 +195,7 @@ Operation Side::read(const Sizes& sizes, Seed seed, const CallOptions& options) 
   }
   return start(
       "the read of message " + std::to_string(seed),
-      [&](Callback<Status> done) { pipe_.read(buffers_of(payload), std::move(done), options); },
+      [&](Callback<Status> done) { submit(payload, std::move(done)); },
       [payload, seed](const Outcome& outcome) {
         if (outcome.status) {
           EXPECT_TRUE(holds(payload, seed)) << outcome.call << " succeeded with the wrong bytes";

@@ -89,6 +89,7 @@ class Side {
   Operation write_message(const Message& message, const CallOptions& options = {});
   Operation read_descriptor(const CallOptions& options = {}, Hook then = {});
   Operation read(const Sizes& sizes, Seed seed, const CallOptions& options = {});
+  Operation read_into(const Sizes& sizes, Seed seed, const CallOptions& options = {});
   Operation discard();
   Operation close(const CallOptions& options = {});
   /// Any other call: `submit` passes the callback to the library, and `then` runs inside it.
@@ -116,6 +117,8 @@ class Side {
  private:
   std::shared_ptr<Outcome> track(std::string call);
   void complete(Outcome& outcome, const Status& status, const Hook& then);
+  Operation receive_with(const Sizes& sizes, Seed seed,
+                         const std::function<void(const Payload&, Callback<Status>)>& submit);
   void check_thread(const Outcome& outcome);
   std::string next_note();
 
