@@ -130,7 +130,7 @@ std::optional<double> Inbox::transfer_time(Timeout timeout) {
 bool Inbox::has_message() {
   while (!line_.empty()) {
     const Incoming& first = line_.front();
-    if (first.shown || first.read == nullptr || first.read->is_under_way() ||
+    if (is_first_known() || first.read == nullptr || first.read->is_under_way() ||
         !is_withdrawal(first.read->status())) {
       return true;
     }
@@ -143,6 +143,7 @@ bool Inbox::has_message() {
 Inbox::Incoming Inbox::take_first() {
   Incoming first = std::move(line_.front());
   line_.pop_front();
+  selected_ = false;
   return first;
 }
 
@@ -275,7 +276,7 @@ std::optional<Received> Inbox::finish(const Status& status, std::vector<Array> a
   if (status) [[likely]] {
     return Received(take_first().descriptor, std::move(arrays));
   }
-  const bool skipped = is_withdrawal(status) && !line_.front().shown;
+  const bool skipped = is_withdrawal(status) && !is_first_known();
   note_failed_read(status);
   if (!skipped) {
     check(status);

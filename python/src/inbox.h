@@ -59,6 +59,9 @@ class Inbox {
   /// Reads the last message in line, whose peek has just ended, unless it must wait for its call.
   void read_ahead(nb::handle into);
 
+  /// A selector has said that the next message is there, so skipping it could block the caller.
+  void note_selected() noexcept { selected_ = true; }
+
   /// Raises in a forked child, where the turn and the read may belong to threads that it lacks.
   void check_process() const;
   /// How long `recv` waits for a message that has begun to arrive, given the seconds that are left.
@@ -87,6 +90,7 @@ class Inbox {
   void submit_read(Incoming& message, std::vector<Array> arrays, Deadline deadline);
   std::optional<Received> finish(const Status& status, std::vector<Array> arrays);
   void note_failed_read(const Status& status);
+  [[nodiscard]] bool is_first_known() const noexcept { return selected_ || line_.front().shown; }
   Incoming take_first();
   bool is_over_tcp();
 
@@ -100,6 +104,7 @@ class Inbox {
   std::deque<Incoming> line_;
   /// It becomes the first message's read if a blocking one outlasts its caller's wait.
   std::shared_ptr<Operation> spare_;
+  bool selected_ = false;
   std::optional<bool> over_tcp_;
 };
 

@@ -245,7 +245,7 @@ void bind_public_calls(nb::class_<PipeEnd>& type) {
           nb::arg("into") = nb::none(), nb::kw_only(), timeout,
           "Receive the next message, in fresh host memory or in the tensors of `into`.\n\n"
           "If `into` does not suit the message, the call fails and the message stays. A message\n"
-          "that its sender withdraws is skipped, unless `peek` has described it.")
+          "that its sender withdraws is skipped, unless `peek` or a selector has reported it.")
       .def(
           "peek",
           [](PipeEnd& self, Timeout seconds) {
@@ -357,6 +357,7 @@ void bind_pipes(nb::module_& module) {
       .def("has_message", &Inbox::has_message)
       .def("start_peek", &Inbox::start_peek, nb::arg("timeout").none())
       .def("finish_peek", &Inbox::finish_peek)
+      .def("note_selected", &Inbox::note_selected)
       .def("show", &Inbox::show)
       .def("first_read", &Inbox::first_read)
       .def("start_read", &Inbox::start_read, nb::arg("into").none(), nb::arg("timeout").none())

@@ -52,7 +52,7 @@ class TimedOutError(Error, TimeoutError):
 class CancelledError(Error, ConnectionError):
     """The pipe was aborted, or its context ended.
 
-    Or the sender withdrew a message that `peek` had described, and then the pipe goes on.
+    Or the sender withdrew a message that `peek` or a selector had reported, and the pipe goes on.
     """
 
     code = "cancelled"

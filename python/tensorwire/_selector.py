@@ -61,6 +61,9 @@ class Selector:
             keys += self._native.wait(0 if keys else countdown.left())
             found = map(self._members.get, dict.fromkeys(keys))
             ready = [member for member in found if member is not None]
+            for member in ready:
+                if isinstance(member, Pipe):
+                    member._inbox.note_selected()
             if ready or countdown.left() == 0:
                 return ready
 

@@ -90,6 +90,46 @@ TEST_F(ReadInto, GivingUpOnTheWaitCostsNothingAndAnExpiredDeadlineTriesOnce) {
   EXPECT_EQ(room, "abcd");
 }
 
+TEST_F(ReadInto, PastItsDeadlineLeavesAMessageThatItWouldHaveToFetch) {
+  const Memory source = Memory::on_heap(mib);
+  const Memory destination = Memory::on_heap(mib);
+  source.fill(1);
+  const Tensor tensor = source.tensor();
+  const Buffer large = destination.buffer();
+  const Pending written;
+  ends.client.write({{}, {&tensor, 1}}, written.callback());
+  await_a_message();
+  EXPECT_TRUE(fails_with(ends.server.read_into({&large, 1}, {std::chrono::seconds(0)}).status(),
+                         Code::timed_out, {"before it began"}));
+  EXPECT_TRUE(is_ok(ends.server.read_into({&large, 1}, patiently()).status()));
+  EXPECT_TRUE(is_ok(written.wait()));
+  EXPECT_TRUE(destination.holds(1));
+}
+
+TEST_F(ReadInto, FailsForAMessageThatWasWithdrawnAfterASelectorReportedIt) {
+  const Memory memory = Memory::on_heap(mib);
+  const Tensor tensor = memory.tensor();
+  const Buffer large = memory.buffer();
+  Selector selector = *ends.server_context.selector();
+  require(selector.add(ends.server, 0), "add");
+  std::stop_source stop;
+  const Pending written;
+  ends.client.write({{}, {&tensor, 1}}, written.callback(), {.stop = stop.get_token()});
+  require(selector.wait(patiently()).status(), "wait");
+  stop.request_stop();
+  EXPECT_TRUE(fails_with(written.wait(), Code::cancelled));
+  // The request of this get follows the news of the withdrawal.
+  const ExposureToken token =
+      *ends.server.expose(*ends.server_context.register_memory(room.data(), 1));
+  const GetPiece piece{0, large.data, 1};
+  require(ends.client.get(token, {&piece, 1}, patiently()), "get");
+
+  EXPECT_TRUE(fails_with(ends.server.read_into({&large, 1}, patiently()).status(), Code::cancelled,
+                         {"withdrawn"}));
+  send("next");
+  EXPECT_EQ(receive()->metadata().text(), "next");
+}
+
 TEST_F(ReadInto, GivesWhatArrivedBeforeTheEndAndThenTheEnd) {
   send("last");
   require(ends.client.close(patiently()), "close");

@@ -107,6 +107,22 @@ def test_a_message_that_outlasted_recv_keeps_its_pipe_ready(in_a_task):
         assert pipe.recv(timeout=PATIENCE).tensors[0].nbytes == LARGE
 
 
+def test_a_message_withdrawn_after_it_was_reported_fails_recv_and_does_not_block_it(contexts):
+    near, far = join(*contexts)
+    selector = tensorwire.Selector(contexts[1], [far])
+
+    async def withdraw_once_reported():
+        sending = asyncio.ensure_future(near.send_async(bytes(LARGE)))
+        assert await selector.wait_async(timeout=PATIENCE) == [far]
+        sending.cancel()
+        await asyncio.wait([sending])
+
+    asyncio.run(withdraw_once_reported())
+    with pytest.raises(tensorwire.CancelledError, match="withdrawn"):
+        far.recv(timeout=PATIENCE)
+    assert (far.closed, selector.wait(timeout=0)) == (False, [])
+
+
 def test_mistakes_are_named(pair: Pair):
     selector = tensorwire.Selector(pair[0]._context)
     with pytest.raises(tensorwire.InvalidArgumentError, match="own context"):
