@@ -5,9 +5,9 @@
 #include <string>
 
 #include "channels/fetch_range.h"
-#include "channels/ring_queue.h"
 #include "core/path/pipe_io.h"
 #include "platform/address.h"
+#include "transport/shared/ring_queue.h"
 
 namespace tensorwire::detail {
 

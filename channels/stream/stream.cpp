@@ -2,10 +2,10 @@
 
 #include <array>
 
-#include "channels/ring_queue.h"
 #include "channels/source_table.h"
 #include "core/base/queue.h"
 #include "core/wire/token.h"
+#include "transport/shared/ring_queue.h"
 
 namespace tensorwire::detail {
 namespace {

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "channels/ring_queue.h"
 #include "core/base/queue.h"
 #include "core/wire/transport.h"
 #include "transport/shared/rails/rail.h"
+#include "transport/shared/ring_queue.h"
 
 namespace tensorwire::detail {
 
