@@ -35,8 +35,6 @@ constexpr std::array<WritingWay, 4> writing_ways{{{CopyStyle::vector, false},
 constexpr std::array reading_styles{CopyStyle::vector, CopyStyle::library};
 /// Reading the clock costs under 3% of a copy this long.
 constexpr std::size_t min_timed_bytes = std::size_t{16} << 10;
-/// A longer pause between two writes is the caller's, and not a wait for the reader.
-constexpr Duration longest_timed_pause = std::chrono::microseconds(50);
 /// After this long without a packet, the pages past a short lap are given back.
 constexpr Duration rest_time = std::chrono::milliseconds(500);
 
@@ -153,9 +151,8 @@ class Shm final : public TransportPath, private Transport {
     const std::size_t count = writer_.write(parts);
     writer_.set_style(CopyStyle::vector);
     if (count != 0) {
-      const Duration pause = std::min(start - last_write_, longest_timed_pause);
       last_write_ = Clock::now();
-      writing_.record(count, last_write_ - start + pause);
+      writing_.record(count, last_write_ - start);
     }
     return count;
   }
