@@ -40,8 +40,8 @@ class FetchRange {
   /// Its bytes have landed, or will not. The fetch ends with the first failure.
   void settle(const Status& status) const noexcept {
     Transfer& target = *target_;
-    target.failure = target.failure ? status : target.failure;
-    target.moved += target.failure ? length_ : 0;
+    target.failure = target.failure.ok() ? status : target.failure;
+    target.moved += target.failure.ok() ? length_ : 0;
     target.unsettled -= length_;
     if (target.unsettled == 0) {
       target.owner->fetched(target, Status(target.failure));

@@ -11,11 +11,12 @@
 
 namespace tensorwire::detail {
 
-/// How well a channel suits a piece. The best is tried first.
+/// How well a channel suits a piece. The best is tried first, and of two alike, that with the lower
+/// id.
 enum class Fit : std::uint8_t {
   unable,
   last_resort,
-  /// Both ends copy.
+  /// Both ends copy, as on `stream`.
   copied,
   striped,
   /// From here up, the sender does no work.
@@ -79,8 +80,8 @@ enum class Withdrawal : std::uint8_t {
 class Revocable {
  public:
   /// As `Channel::offer`, for a *standing* offer: the peer fetches from it any number of times. It
-  /// opens no more than it can take back. If `source.channel` is set, the offer stands already, and
-  /// is to be brought up to date.
+  /// opens no more than it can take back. After `PathHost::offers_changed` it is called again, with
+  /// `source.channel` set, to bring the offer up to date.
   virtual bool share(Transfer& source, ByteBuffer& to) = 0;
   /// Fetches that come later must still end: with none of the source's bytes, or with
   /// `notices_due` telling of this notice. `release` follows once the peer has heard.

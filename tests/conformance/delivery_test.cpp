@@ -352,7 +352,7 @@ TEST_P(Delivery, OneMessageMayUseSeveralChannels) {
         const Stats stats = side.pipe().stats();
         EXPECT_EQ(find_channel(stats, "inline").bytes_sent, 40U);
         // Beside `stream`, lanes are chosen only where the frames are on TCP.
-        if (!route().automatic() && !route().channel.eager &&
+        if (!route().automatic() && !route().channel.eager && !route().channel.fallback &&
             (!route().channel.dials || route().transport.name == "tcp")) {
           EXPECT_GE(find_channel(stats, route().channel.name).bytes_sent, large);
         }

@@ -42,6 +42,8 @@ struct ChannelRow {
   std::string_view carrier{};
   /// Whether it makes connections of its own, which it cannot to a "unix:" address.
   bool dials = false;
+  /// Whether `stream` is chosen before it.
+  bool fallback = false;
 };
 
 /// One way to connect two contexts: a row of each table in route.cpp, and a mode.
