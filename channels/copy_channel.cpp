@@ -13,7 +13,7 @@ constexpr std::size_t bytes_per_turn = std::size_t{2} << 20;
 }  // namespace
 
 void CopyChannel::fetch(std::span<Transfer> targets) noexcept {
-  targets_.push(targets);
+  targets_.push_each(targets);
   host().wake();
 }
 

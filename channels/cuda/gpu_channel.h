@@ -11,7 +11,7 @@ class GpuChannel : public Channel {
   explicit GpuChannel(PathHost& host) noexcept : Channel(host, {.for_devices = true}) {}
 
   void fetch(std::span<Transfer> targets) noexcept final {
-    new_.push(targets);
+    new_.push_each(targets);
     host().wake();
   }
 

@@ -5,7 +5,7 @@
 namespace tensorwire::detail {
 
 void HostToDeviceCopy::land(std::span<Transfer> targets) noexcept {
-  new_.push(targets);
+  new_.push_each(targets);
   host_.wake();
 }
 

@@ -183,7 +183,7 @@ class Lanes final : public Channel, public Revocable, private Lane::Owner {
   }
 
   void fetch(std::span<Transfer> targets) noexcept override {
-    new_.push(targets);
+    new_.push_each(targets);
     host().wake();
   }
 

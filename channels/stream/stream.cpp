@@ -122,7 +122,7 @@ class Stream final : public Channel, public Revocable, public InBand {
   }
 
   void fetch(std::span<Transfer> targets) noexcept override {
-    waiting_.push(targets);
+    waiting_.push_each(targets);
     host().fault().attempt([this] { pull(); });
   }
 

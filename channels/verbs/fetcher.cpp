@@ -34,7 +34,7 @@ bool reaches(const Rail& rail, const Transfer& target) {
 }  // namespace
 
 void Fetcher::fetch(std::span<Transfer> targets) noexcept {
-  new_.push(targets);
+  new_.push_each(targets);
   host_.wake();
 }
 

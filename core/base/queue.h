@@ -24,7 +24,7 @@ class Queue {
     last_ = &element;
   }
 
-  void push(std::span<T> elements) noexcept {
+  void push_each(std::span<T> elements) noexcept {
     for (T& element : elements) {
       push(element);
     }

@@ -47,12 +47,6 @@ void Loop::withdraw(Poller& poller) noexcept {
   poller.active_ = poller.flush_due_ = true;
 }
 
-void Loop::add_to_polled(Poller& poller) noexcept {
-  poller.active_ = true;
-  polled_.push_back(&poller);
-  poller.disarm();
-}
-
 bool Loop::turn(bool run_callbacks) noexcept {
   if (reactor_due_ || ++turns_ % turns_per_clock == 0) {
     check_sockets_if_due(Clock::now());

@@ -148,7 +148,11 @@ class Loop {
   }
   bool begin_nap(Duration nap) noexcept;
   void dispatch() noexcept;
-  [[gnu::noinline]] void add_to_polled(Poller& poller) noexcept;
+  [[gnu::noinline]] void add_to_polled(Poller& poller) noexcept {
+    poller.active_ = true;
+    polled_.push_back(&poller);
+    poller.disarm();
+  }
   [[gnu::noinline]] void run_round_end() noexcept;
   template <typename Predicate>
   bool arm_if(Predicate chosen) noexcept;

@@ -121,7 +121,7 @@ class Keyed final : public Channel, public Revocable {
     return offer.size() == sizeof(std::uint64_t);
   }
   void fetch(std::span<Transfer> targets) noexcept override {
-    targets_.push(targets);
+    targets_.push_each(targets);
     host().wake();
   }
 
