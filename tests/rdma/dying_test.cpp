@@ -186,8 +186,9 @@ void cancel_a_read_with_answers_in_flight(MemoryKind memory) {
         stop.request_stop();
         EXPECT_TRUE(fails_with(side.wait(read), Code::cancelled));
         side.notify();
+        // Closing it could overtake the word that the message was dropped.
+        const Pipe kept = std::exchange(side.pipe(), other);
         // This queues behind the last of those answers.
-        side.pipe() = other;
         EXPECT_TRUE(side.receive({8}, 2));
       },
       [](Side& side) {
