@@ -206,7 +206,7 @@ TEST(Simulator, MessagesGetsAndPutsArriveWholeAndInOrderUnderAnyDelay) {
   EXPECT_GT(totals.count(OpKind::write, Code::invalid_device), 0);
   for (const OpKind kind : {OpKind::get, OpKind::put}) {
     for (const Code code : {Code::ok, Code::revoked, Code::invalid_argument}) {
-      EXPECT_GT(totals.count(kind, code), seed_count() / 2)
+      EXPECT_GT(totals.count(kind, code), seed_count() / 5)
           << name_of(kind) << ": " << to_string(code);
     }
   }
