@@ -31,7 +31,7 @@ Pins& pins() {
 
 // A program that loads libibverbs itself keeps it out of RTLD_NEXT's reach.
 template <typename Function>
-Function* real(Function*, const char* name) {
+Function* real(const char* name) {
   static void* const verbs = dlopen("libibverbs.so.1", RTLD_NOW);
   void* const next = dlsym(RTLD_NEXT, name);
   return reinterpret_cast<Function*>(next != nullptr ? next : dlsym(verbs, name));
@@ -62,7 +62,7 @@ std::optional<ibv_mr*> register_device_memory(ibv_pd* domain, standin::PinReques
     return std::nullopt;
   }
   if (error == 0) {
-    ibv_mr* registration = real(ibv_reg_mr_iova2, "ibv_reg_mr_iova2")(
+    ibv_mr* registration = real<decltype(ibv_reg_mr_iova2)>("ibv_reg_mr_iova2")(
         domain, pin.view, request.size, iova, static_cast<unsigned>(access));
     if (registration != nullptr) {
       // As libibverbs leaves it: the address, or the offset in the dma-buf.
@@ -85,15 +85,15 @@ ibv_mr* ibv_reg_mr(ibv_pd* domain, void* memory, size_t size, int access) {
   const auto registration =
       register_device_memory(domain, {.start = address, .size = size}, address, access);
   return registration ? *registration
-                      : real(ibv_reg_mr, "ibv_reg_mr")(domain, memory, size, access);
+                      : real<decltype(ibv_reg_mr)>("ibv_reg_mr")(domain, memory, size, access);
 }
 
 ibv_mr* ibv_reg_mr_iova(ibv_pd* domain, void* memory, size_t size, uint64_t iova, int access) {
   const auto registration = register_device_memory(
       domain, {.start = reinterpret_cast<std::uintptr_t>(memory), .size = size}, iova, access);
-  return registration
-             ? *registration
-             : real(ibv_reg_mr_iova, "ibv_reg_mr_iova")(domain, memory, size, iova, access);
+  return registration ? *registration
+                      : real<decltype(ibv_reg_mr_iova)>("ibv_reg_mr_iova")(domain, memory, size,
+                                                                           iova, access);
 }
 
 ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t size, uint64_t iova, int file,
@@ -101,8 +101,8 @@ ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t size, uint64_t
   const auto registration =
       register_device_memory(domain, {.dmabuf = file, .start = offset, .size = size}, iova, access);
   return registration ? *registration
-                      : real(ibv_reg_dmabuf_mr, "ibv_reg_dmabuf_mr")(domain, offset, size, iova,
-                                                                     file, access);
+                      : real<decltype(ibv_reg_dmabuf_mr)>("ibv_reg_dmabuf_mr")(domain, offset, size,
+                                                                               iova, file, access);
 }
 
 int ibv_dereg_mr(ibv_mr* registration) {
@@ -110,10 +110,10 @@ int ibv_dereg_mr(ibv_mr* registration) {
   auto pinned = pins().by_registration.extract(registration);
   lock.unlock();
   if (!pinned) {
-    return real(ibv_dereg_mr, "ibv_dereg_mr")(registration);
+    return real<decltype(ibv_dereg_mr)>("ibv_dereg_mr")(registration);
   }
   void* const shown = std::exchange(registration->addr, pinned.mapped().view);
-  const int error = real(ibv_dereg_mr, "ibv_dereg_mr")(registration);
+  const int error = real<decltype(ibv_dereg_mr)>("ibv_dereg_mr")(registration);
   if (error == 0) {
     unpin(pinned.mapped());
   } else {
