@@ -66,7 +66,10 @@ class Driver : private LoopState {
       return release(false);
     }
     leads_.store(leads_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
-    tend&& loop_.neglected() ? lead_once() : leave(Hold::leader);
+    if (tend && loop_.neglected()) {
+      return lead_once();
+    }
+    leave(Hold::leader);
   }
   /// For the loop's holder: whether the peer is likely to be running on another core.
   [[nodiscard]] bool may_spin() const noexcept { return !spinner_.wary(); }

@@ -15,8 +15,8 @@ class Reads final : private FetchOwner {
       : connection_(connection), routed_(&connection.resources.nodes) {}
 
   /// Takes a read whose pieces fit the message. If `arriving`, the rest of the input's frame is its
-  /// inline bytes. Gives false, having done nothing, for want of memory. `fill` must follow if so,
-  /// and otherwise `advance`.
+  /// inline bytes, and `fill` must follow; otherwise `advance` must. Gives false, having done
+  /// nothing, for want of memory.
   bool begin(Read& read, DescriptorData& message, bool arriving) noexcept;
   void advance(Read& read);
   /// Whether a read awaits the rest of the input's frame, and the copying of what has come of it.

@@ -122,26 +122,26 @@ void Receiver::land_put(DescriptorData& put) {
   }
   Read& landing = connection_.resources.reads.take();
   landing.kind = OpKind::put;
-  Status refusal(Code::discarded, {});
+  Status verdict(Code::discarded, {});
   if (ended_.ok()) {
-    refusal = unless_out_of_memory([&] { return exposures_.accept_put(put, landing); });
+    verdict = unless_out_of_memory([&] { return exposures_.accept_put(put, landing); });
   }
   const bool arriving = put.inline_bytes != 0;
-  if (refusal && !reads_.begin(landing, put, arriving)) {
-    refusal = out_of_memory();
+  if (verdict && !reads_.begin(landing, put, arriving)) {
+    verdict = out_of_memory();
   }
   landing.cost = std::exchange(put.cost, 0);
   credit_.hold_put(landing.cost, connection_.has(feature::put_credit));
-  if (refusal) {
+  if (verdict) {
     retire(*std::exchange(heading_, nullptr));
     return arriving ? reads_.fill() : reads_.advance(landing);
   }
   credit_.free_put(landing.cost, connection_.has(feature::put_credit));
   connection_.spend(landing);
-  if (refusal.code() == Code::resource_exhausted) {
-    connection_.fault.raise(refusal);
+  if (verdict.code() == Code::resource_exhausted) {
+    connection_.fault.raise(verdict);
   }
-  refuse(put, refusal.code(), refusal.message());
+  refuse(put, verdict.code(), verdict.message());
   retire(*std::exchange(heading_, nullptr));
 }
 
@@ -229,12 +229,12 @@ void Receiver::begin_read(DescriptorData& message, Call& call) {
   const auto [piece, tensor] = std::mismatch(
       read.pieces.begin(), read.pieces.end(), message.tensors.begin(), message.tensors.end(),
       [](const Piece& own, const TensorInfo& sent) { return own.length == sent.length; });
-  Status refusal;
+  Status verdict;
   if (read.pieces.size() != message.tensor_count) {
-    refusal = error(Code::invalid_argument, "{} was given {} buffers for a message of {} tensors",
+    verdict = error(Code::invalid_argument, "{} was given {} buffers for a message of {} tensors",
                     name_of(call.kind), read.pieces.size(), message.tensor_count);
   } else if (piece != read.pieces.end()) {
-    refusal = error(Code::invalid_argument, "buffer {} has {} bytes, but its tensor has {}",
+    verdict = error(Code::invalid_argument, "buffer {} has {} bytes, but its tensor has {}",
                     piece - read.pieces.begin(), piece->length, tensor->length);
   } else if (const bool stopped = call.stop.stop_requested();
              call.kind == OpKind::read_into && (stopped || call.overdue) &&
@@ -242,12 +242,12 @@ void Receiver::begin_read(DescriptorData& message, Call& call) {
               (arriving && connection_.input.at_hand().size() < connection_.input.left()))) {
     // It would be given up at once, and the message lost.
     call.expiry = stopped ? Code::cancelled : Code::timed_out;
-    refusal = connection_.expiry_of(call, " before it began");
+    verdict = connection_.expiry_of(call, " before it began");
   } else if (!reads_.begin(read, message, arriving)) {
-    refusal = out_of_memory();
+    verdict = out_of_memory();
   }
-  if (!refusal) [[unlikely]] {
-    return connection_.end_call(call, std::move(refusal));
+  if (!verdict) [[unlikely]] {
+    return connection_.end_call(call, std::move(verdict));
   }
   if (call.kind == OpKind::read) {
     --shown_;

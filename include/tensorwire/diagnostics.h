@@ -58,7 +58,7 @@ struct Stats {
 struct PendingCall {
   /// The function's name, such as "write".
   std::string kind{};
-  /// What it is doing or waiting for, such as "awaiting_read". docs/api.md lists the states, and a
+  /// What it is doing or waiting for, such as "awaiting_peer". docs/api.md lists the states, and a
   /// later release may add more.
   std::string state{};
   /// Kept to about 10 ms.
