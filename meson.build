@@ -65,6 +65,7 @@ subdir('platform')
 subdir('core')
 subdir('transport')
 subdir('channels')
+subdir('cluster')
 
 # Meson 1.0 asks for one object too many from a library whose sources fill their last unit exactly.
 unity_size = get_option('unity_size')

@@ -11,6 +11,8 @@ library_sources += files(
   'pipe/devices.cpp',
   'pipe/dialer.cpp',
   'pipe/endpoint.cpp',
+  'pipe/executor.cpp',
+  'pipe/executor_core.cpp',
   'pipe/listener.cpp',
   'pipe/listener_core.cpp',
   'pipe/one_sided.cpp',

@@ -31,6 +31,17 @@ Deadline reply_deadline(const Workload& workload) {
   return 10s + (gpu ? gpu_start_up : 0s) + std::chrono::duration<double>(mebibytes / 20);
 }
 
+Timing run_test(const Endpoint& endpoint, Payload& payload, Clock::duration duration) {
+  if (payload.workload().one_sided()) {
+    return measure_one_sided(endpoint, payload, duration);
+  }
+  return payload.workload().test == Test::latency
+             ? measure_latency(endpoint.pipe, payload, duration)
+             : measure_bandwidth(endpoint, payload, duration);
+}
+
+}  // namespace
+
 std::string channels_used(const Stats& before, const Stats& after) {
   std::multimap<std::uint64_t, std::string_view, std::greater<>> by_bytes;
   for (std::size_t i = 0; i < after.channels.size(); ++i) {
@@ -48,17 +59,6 @@ std::string channels_used(const Stats& before, const Stats& after) {
   }
   return names.empty() ? "none" : names;
 }
-
-Timing run_test(const Endpoint& endpoint, Payload& payload, Clock::duration duration) {
-  if (payload.workload().one_sided()) {
-    return measure_one_sided(endpoint, payload, duration);
-  }
-  return payload.workload().test == Test::latency
-             ? measure_latency(endpoint.pipe, payload, duration)
-             : measure_bandwidth(endpoint, payload, duration);
-}
-
-}  // namespace
 
 Client::Client(Endpoint endpoint, std::optional<int> cpu)
     : endpoint_(std::move(endpoint)), cpu_(cpu) {}

@@ -30,6 +30,9 @@ struct Measurement {
   std::vector<RailStats> rails{};
 };
 
+/// For `Measurement::channel`.
+std::string channels_used(const Stats& before, const Stats& after);
+
 /// Runs tests against the far end of a connected pipe.
 class Client {
  public:

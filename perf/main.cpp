@@ -10,6 +10,7 @@
 
 #include "arguments.h"
 #include "check.h"
+#include "collectives.h"
 #include "failure.h"
 #include "info.h"
 #include "numbers.h"
@@ -30,6 +31,7 @@ constexpr int exit_usage = 2;
 constexpr double max_seconds = 86400;
 // A server has one for each client, and few hosts allow more.
 constexpr std::size_t max_threads = 65536;
+constexpr std::size_t max_forked_ranks = 1024;
 
 constexpr const char* main_footer = R"(Examples:
   tensorwire perf                          measure this host
@@ -40,7 +42,13 @@ constexpr const char* main_footer = R"(Examples:
 To keep strangers out, set TENSORWIRE_SECRET to the same at both ends.
 Exit status: 0 for success, 1 for a failure, 2 for bad usage.)";
 
-constexpr const char* perf_footer = R"(Results:
+constexpr const char* perf_footer = R"(Tests:
+  latency, bandwidth, get, put         between two processes
+  all-reduce, reduce, reduce-scatter,  among --ranks processes; --size is one rank's tensor
+  broadcast, all-gather, gather,
+  scatter, all-to-all, barrier
+
+Results:
   transport, channel   the ones that really carried the bytes
   p50, p99             latency: one way, which is half a round trip
                        the others: the time per message or call, over batches
@@ -51,6 +59,7 @@ Examples:
   tensorwire perf --test bandwidth --size 1MiB,16MiB --memory region
   tensorwire perf --size 4K --tensors 200 --transport tcp
   tensorwire perf --test get --size 4K --tensors 10000 --memory region
+  tensorwire perf --test all-reduce --ranks 4 --size 8,25MiB
   tensorwire perf --transport verbs --memory region
   TENSORWIRE_LANES=8 tensorwire perf --connect node1:7400 --channel lanes
   tensorwire perf --memory cuda-region:0 --peer-memory cuda:1
@@ -94,6 +103,7 @@ class CommandLine {
     for (const Path& path : paths_) {
       (path.kind == PathKind::transport ? transports_ : channels_).push_back(path.name);
     }
+    tests_.insert(tests_.end(), collective_names.begin(), collective_names.end());
     app_.set_version_flag("--version", fmt::format("tensorwire {}", version()),
                           "Print the version and exit");
     app_.require_subcommand(0, 1);
@@ -140,6 +150,14 @@ class CommandLine {
     return Operand::none;
   }
 
+  void set_test(std::size_t choice) {
+    if (choice < test_names.size()) {
+      perf_.tests = {static_cast<Test>(choice)};
+    } else {
+      perf_.collective = static_cast<GroupCall::Kind>(choice - test_names.size());
+    }
+  }
+
   void set_sizes(const std::string& text) {
     perf_.sizes = parse_sizes(text);
     if (perf_.sizes.size() > 1 && has_grouped_digits(text)) {
@@ -160,8 +178,13 @@ class CommandLine {
                 perf_.wait_seconds = parse_seconds("--wait", text, 0.001, max_seconds);
               })
         ->needs("--connect");
-    add_choice(command, "--test", test_names, "By default, latency and bandwidth",
-               [this](std::size_t choice) { perf_.tests = {static_cast<Test>(choice)}; });
+    add_choice(command, "--test", tests_, "By default, latency and bandwidth",
+               [this](std::size_t choice) { set_test(choice); })
+        ->type_name("TEST");
+    add_value(command, "--ranks", "N", "Processes in a collective, on this host (default: 2)",
+              [this](const std::string& text) {
+                perf_.ranks = parse_count("--ranks", text, 1, max_forked_ranks);
+              });
     add_value(command, "--size", "8,4K,1MiB",
               "Bytes in each tensor. K and KiB are 1024, KB is 1000.\nBy default, 8 B to 64 MiB",
               [this](const std::string& text) { set_sizes(text); });
@@ -252,6 +275,7 @@ class CommandLine {
   std::vector<Path> paths_ = all_paths();
   std::vector<std::string_view> transports_ = {"auto"};
   std::vector<std::string_view> channels_ = {"auto"};
+  std::vector<std::string_view> tests_{test_names.begin(), test_names.end()};
   PerfOptions perf_;
   ServeOptions serve_;
   std::string address_;

@@ -4,18 +4,19 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
 
 #include "affinity.h"
 #include "client.h"
+#include "collectives.h"
 #include "failure.h"
 #include "gpus.h"
 #include "output.h"
 #include "paths.h"
 #include "peer.h"
 #include "rails.h"
+#include "table.h"
 #include "words.h"
 
 namespace tensorwire::perf {
@@ -77,21 +78,6 @@ void require_available(const Context& context, PathKind kind, std::string_view n
   }
 }
 
-// Decimal places that show at least three digits.
-int places_for(double value) {
-  return value <= 0 ? 0 : std::clamp(2 - static_cast<int>(std::floor(std::log10(value))), 0, 6);
-}
-
-std::string figure(double value) { return fmt::format("{:.{}f}", value, places_for(value)); }
-
-void print_columns(const std::array<std::string, 9>& cells) {
-  std::string line =
-      fmt::format("{:<9} {:>11}  {:<9} {:<13} {:>9} {:>9} {:>9} {:>11}  {}", cells[0], cells[1],
-                  cells[2], cells[3], cells[4], cells[5], cells[6], cells[7], cells[8]);
-  line.erase(line.find_last_not_of(' ') + 1);
-  print_line(line);
-}
-
 void print_heading(const PerfOptions& options, const Workload& first, const Pipe& pipe) {
   const std::string memory = format_memory(first.memory) +
                              (first.far_memory ? " to " + format_memory(*first.far_memory) : "");
@@ -104,8 +90,7 @@ void print_heading(const PerfOptions& options, const Workload& first, const Pipe
   if (const std::vector<RailStats> rails = pipe.stats().rails; !rails.empty()) {
     print_line("rails: " + describe_rails(rails));
   }
-  print_columns({"test", "size", "transport", "channel", "p50 us", "p99 us", "GB/s", "messages/s",
-                 options.verify ? "verified" : ""});
+  print_table_heading(options.verify, "messages/s");
 }
 
 // By the bytes in a message.
@@ -126,16 +111,7 @@ void print_limits(const Gpu& gpu, const LimitsBySize& limits) {
 void print_row(const Measurement& row, const LimitsBySize& limits, bool json) {
   const std::string test(name_of(row.workload.test, test_names));
   if (json) {
-    nlohmann::ordered_json object = {{"test", test},
-                                     {"size", row.workload.size},
-                                     {"tensors", row.workload.tensors},
-                                     {"transport", row.transport},
-                                     {"channel", row.channel},
-                                     {"p50_us", row.p50_us},
-                                     {"p99_us", row.p99_us},
-                                     {"gb_per_s", row.gb_per_s},
-                                     {"messages_per_s", row.messages_per_s},
-                                     {"verified", row.verified}};
+    nlohmann::ordered_json object = row_as_json(test, row);
     if (!row.rails.empty()) {
       object["rails"] = rails_as_json(row.rails);
     }
@@ -146,9 +122,7 @@ void print_row(const Measurement& row, const LimitsBySize& limits, bool json) {
     }
     print_json(object);
   } else {
-    print_columns({test, format_size(row.workload.size), row.transport, row.channel,
-                   figure(row.p50_us), figure(row.p99_us), figure(row.gb_per_s),
-                   figure(row.messages_per_s), row.verified ? "yes" : ""});
+    print_table_row(test, row);
   }
 }
 
@@ -182,6 +156,12 @@ void measure_all(Client& client, const std::vector<Workload>& workloads, const P
 }  // namespace
 
 void run_perf(const PerfOptions& options) {
+  if (options.collective) {
+    return run_collective(options);
+  }
+  if (options.ranks) {
+    throw UsageError("--ranks needs a collective, such as --test all-reduce");
+  }
   const std::vector<Workload> workloads = plan(options);
 
   // Threads and processes inherit their CPUs, so each end is pinned before it is made.

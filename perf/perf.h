@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "tensorwire/context.h"
+#include "tensorwire/group.h"
 #include "workload.h"
 
 namespace tensorwire::perf {
@@ -17,6 +17,9 @@ struct PerfOptions {
   /// fails soon on a wrong address.
   double wait_seconds = 3;
   std::vector<Test> tests = {Test::latency, Test::bandwidth};
+  /// In place of those, and among this many ranks: by default 2.
+  std::optional<GroupCall::Kind> collective{};
+  std::optional<std::size_t> ranks{};
   /// If empty, a sweep.
   std::vector<std::size_t> sizes{};
   std::size_t tensors = 1;

@@ -29,6 +29,8 @@ def find_faults(file: str) -> list[str]:
     faults = []
     for header in re.findall(r'^#include "(.*)"', Path(file).read_text(), re.MULTILINE):
         other = layer_of(header)
+        if file.startswith("cluster/") and not header.startswith(("cluster/", "tensorwire/")):
+            faults.append(f"{file}: cluster is built on the public API, not on {header}")
         if own is None or other is None:
             continue
         if other > own or (file.startswith("core/") and header.startswith(PATHS)):

@@ -137,6 +137,10 @@ void Driver::read_mail() noexcept {
 }
 
 void Driver::release(bool leading) noexcept {
+  // Those that are left after this go to the next leader, so that a visit stays short.
+  if (loop_.has_eager()) {
+    loop_.run_eager();
+  }
   for (;;) {
     loop_.end_round();
     std::uint32_t state = state_.load(std::memory_order_relaxed);
@@ -307,10 +311,12 @@ void Driver::lead(Waiter& waiter) noexcept {
     // A run of calls that each end at once must not starve the other pipes.
     loop_.check_sockets(Clock::now());
     turn(runs_callbacks);
+  } else if (loop_.has_eager()) {
+    loop_.run_eager();  // An executor's task, whose first message should leave before any poll.
   }
   spinner_.found_work();
   while (!waiter.done() || (draining_ && runs_callbacks)) {
-    if (!runs_callbacks && loop_.has_callbacks()) {
+    if (!runs_callbacks && loop_.has_ordinary_callbacks()) {
       break;
     }
     const bool worked = turn(runs_callbacks);

@@ -18,7 +18,7 @@ namespace tensorwire::detail {
 ///
 /// - The *leader* turns the loop: the context's thread, or a thread blocked in a call. It holds
 ///   the loop except while it sleeps. In thread mode, a blocked leader gives way to the context's
-///   thread as soon as there is a callback to run.
+///   thread as soon as there is an ordinary callback to run.
 /// - A *visitor* finds the loop free, starts one operation, and leaves.
 /// - A thread that finds the loop held mails its operation to the holder. If it then has to wait,
 ///   it *follows*: it sleeps until its operation ends or the lead falls free.
@@ -53,8 +53,8 @@ class Driver : private LoopState {
   void leave(Hold hold) noexcept {
     std::uint32_t alone = hold == Hold::leader ? held | led : held;
     if (hold >= Hold::visitor &&
-        !(loop_.round_is_over() &&
-          (!threaded_ || !(loop_.has_callbacks() || loop_.owes_callbacks())) &&
+        !(loop_.round_is_over() && !loop_.has_eager() &&
+          (!threaded_ || !(loop_.has_ordinary_callbacks() || loop_.owes_callbacks())) &&
           state_.compare_exchange_strong(alone, 0, std::memory_order_release,
                                          std::memory_order_relaxed))) {
       release(hold == Hold::leader);
@@ -88,8 +88,8 @@ class Driver : private LoopState {
   void finish(Waiter& waiter) noexcept;
   /// Drives the loop until a callback has run or `until`, and gives how many ran.
   std::size_t poll(TimePoint until) noexcept;
-  /// Takes in what has arrived, if `hold` is the caller's own. It runs no callback. Unless it is
-  /// `thorough`, it leaves the sockets alone if they have just been checked.
+  /// Takes in what has arrived, if `hold` is the caller's own. It runs no ordinary callback. Unless
+  /// it is `thorough`, it leaves the sockets alone if they have just been checked.
   void catch_up(Hold hold, bool thorough) noexcept;
   /// For poll mode. From now on, the descriptor is readable whenever `poll` has something to do.
   Result<int> open_poll_fd();

@@ -22,7 +22,7 @@ constexpr int callbacks_per_turn = 64;
 [[gnu::tls_model("initial-exec")]] constinit thread_local Loop* Loop::calling_loop = nullptr;
 
 Loop::~Loop() {
-  for (Queue<Task>* queue : {&callbacks_, &deferred_}) {
+  for (Queue<Task>* queue : {&callbacks_, &eager_, &deferred_}) {
     while (Task* task = queue->pop()) {
       task->abandon();
     }
@@ -60,18 +60,22 @@ bool Loop::turn(bool run_callbacks) noexcept {
       worked = true;
     }
   }
+  if (!eager_.empty()) {
+    dispatch(eager_);
+    worked = true;
+  }
   if (run_callbacks && !callbacks_.empty()) {
-    dispatch();
+    dispatch(callbacks_);
     worked = true;
   }
   end_round();
   return worked;
 }
 
-void Loop::dispatch() noexcept {
+void Loop::dispatch(Queue<Task>& queue) noexcept {
   Loop* const outer = std::exchange(calling_loop, this);
-  for (int count = 0; count < callbacks_per_turn && !callbacks_.empty(); ++count) {
-    callbacks_.pop()->run();
+  for (int count = 0; count < callbacks_per_turn && !queue.empty(); ++count) {
+    queue.pop()->run();
   }
   calling_loop = outer;
 }

@@ -84,7 +84,14 @@ class Loop {
 
   /// Queues a task that calls the user's code.
   void call(Task& task) noexcept { callbacks_.push(task); }
-  [[nodiscard]] bool has_callbacks() const noexcept { return !callbacks_.empty(); }
+  /// The same for an executor's code, which any thread that drives the loop runs.
+  void call_eagerly(Task& task) noexcept { eager_.push(task); }
+  /// Of either kind.
+  [[nodiscard]] bool has_callbacks() const noexcept { return !callbacks_.empty() || has_eager(); }
+  [[nodiscard]] bool has_ordinary_callbacks() const noexcept { return !callbacks_.empty(); }
+  [[nodiscard]] bool has_eager() const noexcept { return !eager_.empty(); }
+  /// Runs a bounded number of them.
+  void run_eager() noexcept { dispatch(eager_); }
   /// Any thread may read it.
   [[nodiscard]] std::size_t callbacks_run() const noexcept {
     return callbacks_run_.load(std::memory_order_acquire);
@@ -104,7 +111,8 @@ class Loop {
     owed_.store(owed_.load(std::memory_order_relaxed) + callbacks, std::memory_order_relaxed);
   }
 
-  /// Polls, runs callbacks if allowed, and ends the round. Gives whether there was work.
+  /// Polls, runs eager callbacks, and the others if allowed, and ends the round. Gives whether
+  /// there was work.
   bool turn(bool run_callbacks) noexcept;
   [[nodiscard]] bool round_is_over() const noexcept {
     return unflushed_.empty() && deferred_.empty();
@@ -144,10 +152,10 @@ class Loop {
   static constexpr std::size_t max_polled_sockets = 4;
 
   [[nodiscard]] bool queues_are_empty() const noexcept {
-    return round_is_over() && callbacks_.empty();
+    return round_is_over() && !has_callbacks();
   }
   bool begin_nap(Duration nap) noexcept;
-  void dispatch() noexcept;
+  void dispatch(Queue<Task>& queue) noexcept;
   [[gnu::noinline]] void add_to_polled(Poller& poller) noexcept {
     poller.active_ = true;
     polled_.push_back(&poller);
@@ -165,6 +173,7 @@ class Loop {
   Queue<Poller> unflushed_;
   std::size_t enrolled_ = 0;
   Queue<Task> callbacks_;
+  Queue<Task> eager_;
   Queue<Task> deferred_;
   std::atomic<std::ptrdiff_t> owed_ = 0;
   std::atomic<std::size_t> callbacks_run_ = 0;

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "core/pipe/executor_core.h"
 #include "core/pipe/listener_core.h"
 #include "core/pipe/pipe_core.h"
 #include "core/pipe/selector_core.h"
@@ -25,6 +26,13 @@ std::shared_ptr<Handle> launch(const std::shared_ptr<detail::ContextCore>& conte
 
 }  // namespace
 
+Pipe detail::dial(const std::shared_ptr<ContextCore>& context, std::string_view address,
+                  const CallOptions& options) {
+  auto pipe = std::make_unique<PipeCore>(*context, std::string(address), true);
+  return Access::pipe(launch<PipeHandle>(context, std::move(pipe),
+                                         [options](PipeCore& core) { core.dial(options); }));
+}
+
 Context::Context(ContextOptions options) : core_(detail::ContextCore::create(options)) {}
 
 Context::Context(Context&& other) noexcept = default;
@@ -47,6 +55,10 @@ Status Context::status() const {
   return core_ != nullptr ? core_->status() : detail::empty_handle("Context");
 }
 
+std::string Context::name() const { return core_ != nullptr ? core_->settings().name : ""; }
+
+bool Context::has_secret() const noexcept { return core_ != nullptr && core_->settings().key; }
+
 Result<Listener> Context::listen(std::string_view address) try {
   if (Status usable = status(); !usable) {
     return usable;
@@ -68,12 +80,18 @@ Result<Listener> Context::listen(std::string_view address) try {
 }
 
 Pipe Context::connect(std::string_view address, const CallOptions& options) {
-  if (core_ == nullptr || core_->inherited()) {
-    return {};
+  return core_ == nullptr || core_->inherited() ? Pipe() : detail::dial(core_, address, options);
+}
+
+Result<Executor> Context::executor() try {
+  if (Status usable = status(); !usable) {
+    return usable;
   }
-  auto pipe = std::make_unique<detail::PipeCore>(*core_, std::string(address), true);
-  return detail::Access::pipe(launch<detail::PipeHandle>(
-      core_, std::move(pipe), [options](detail::PipeCore& core) { core.dial(options); }));
+  auto executor = std::make_unique<detail::ExecutorCore>(*core_);
+  return detail::Access::executor(
+      launch<detail::ExecutorHandle>(core_, std::move(executor), &detail::ExecutorCore::open));
+} catch (const std::bad_alloc&) {
+  return detail::out_of_memory();
 }
 
 Result<Selector> Context::selector() try {

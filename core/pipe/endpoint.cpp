@@ -89,20 +89,9 @@ void Endpoint::end_request(Request& request) noexcept {
 void Endpoint::detach(Request& request) noexcept {
   Outcome& outcome = *std::exchange(request.outcome, nullptr);
   request.on_status = std::move(*std::exchange(outcome.rest, nullptr));
+  request.owed = urgent_;
   loop_.owe(urgent_ ? 1 : 0);
   context_.driver().finish(outcome);
-}
-
-template <typename Argument>
-void Endpoint::call_back(OpKind kind, Callback<Argument>& callback, Argument&& argument) noexcept {
-  try {
-    callback(std::forward<Argument>(argument));
-  } catch (...) {
-    report_exception(kind);
-  }
-  loop_.count_callback();
-  // What it captured goes here, where its destructors may call the library.
-  callback = nullptr;
 }
 
 void Endpoint::report_exception(OpKind kind) noexcept try {
@@ -119,7 +108,6 @@ void Endpoint::deliver(Request& request) noexcept {
   if (request.kind == OpKind::read_descriptor && request.status) {
     note_shown();
   }
-  const bool was_owed = urgent_ && request.outcome == nullptr;
   if (request.on_status && request.status) [[likely]] {
     call_back(request.kind, request.on_status, Status());
   } else if (request.on_descriptor && request.status) {
@@ -127,7 +115,7 @@ void Endpoint::deliver(Request& request) noexcept {
   } else {
     deliver_otherwise(request);
   }
-  loop_.owe(was_owed ? -1 : 0);
+  loop_.owe(request.owed ? -1 : 0);
   request.ended = false;
   context_.requests().give_back(request);
   if (--requests_ == 0 && dropped_) [[unlikely]] {

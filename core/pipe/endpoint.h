@@ -28,8 +28,8 @@ class TimerScan {
   TimePoint next_ = never;
 };
 
-/// What pipes, listeners and selectors share: the life of their requests, and their own. An
-/// endpoint deletes itself once its handle has gone, it has finished, and its last callback has
+/// What pipes, listeners, selectors and executors share: the life of their requests, and their own.
+/// An endpoint deletes itself once its handle has gone, it has finished, and its last callback has
 /// fired. Unless marked, calls come from the loop's holder.
 class Endpoint {
  public:
@@ -54,6 +54,8 @@ class Endpoint {
       set_timer(time);
     }
   }
+  /// From now on its callbacks are *eager*: see `Loop::call_eagerly`.
+  void make_eager() noexcept { eager_ = true; }
   /// From any thread: a stop has been requested. `check_times` is called too.
   void note_stop(Request* request) noexcept;
   /// From any thread: the last handle has gone.
@@ -97,25 +99,42 @@ class Endpoint {
   /// It holds no socket, and every later request ends at once.
   void note_finished() noexcept;
   void on_dropped() noexcept;
+  template <typename Argument>
+  void call_back(OpKind kind, Callback<Argument>& callback, Argument&& argument) noexcept {
+    try {
+      callback(std::forward<Argument>(argument));
+    } catch (...) {
+      report_exception(kind);
+    }
+    loop_.count_callback();
+    // What it captured goes here, where its destructors may call the library.
+    callback = nullptr;
+  }
 
   Loop& loop_;
 
  private:
   void admit(Request& request) noexcept {
     ++requests_;
-    loop_.owe(urgent_ && request.outcome == nullptr ? 1 : 0);
+    request.owed = urgent_ && request.outcome == nullptr && !is_eager(request);
+    loop_.owe(request.owed ? 1 : 0);
+  }
+  /// The callback of an executor's `run` is its user's, and so an ordinary one.
+  [[nodiscard]] bool is_eager(const Request& request) const noexcept {
+    return eager_ && (request.kind != OpKind::run || !request.on_status);
   }
   /// A blocked thread goes on only when the round ends, after its bytes have been flushed.
   void queue_delivery(Request& request) noexcept {
     request.ended = true;
-    request.on_status || request.on_descriptor || request.on_pipe ? loop_.call(request)
-                                                                  : loop_.defer(request);
+    if (request.on_status || request.on_descriptor || request.on_pipe) {
+      is_eager(request) ? loop_.call_eagerly(request) : loop_.call(request);
+    } else {
+      loop_.defer(request);
+    }
   }
   void watch(Request& request) noexcept;
   void forget_stop(Request& request) noexcept;
   void expire(Request& request, Code code) noexcept;
-  template <typename Argument>
-  void call_back(OpKind kind, Callback<Argument>& callback, Argument&& argument) noexcept;
   /// Inside the handler for what a callback threw.
   [[gnu::noinline]] void report_exception(OpKind kind) noexcept;
   [[gnu::noinline]] void deliver_otherwise(Request& request) noexcept;
@@ -127,6 +146,7 @@ class Endpoint {
 
   ContextCore& context_;
   const bool urgent_;
+  bool eager_ = false;
   bool dropped_ = false;
   bool finished_ = false;
   bool unused_ = false;

@@ -23,6 +23,7 @@ class EndpointHandle {
   EndpointHandle(const EndpointHandle&) = delete;
   EndpointHandle& operator=(const EndpointHandle&) = delete;
 
+  [[nodiscard]] const std::shared_ptr<ContextCore>& context() const noexcept { return context_; }
   [[nodiscard]] Core& core() const noexcept { return core_; }
 
  private:

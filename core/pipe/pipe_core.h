@@ -147,4 +147,8 @@ class PipeHandle : public EndpointHandle<PipeCore> {
   using EndpointHandle::EndpointHandle;
 };
 
+/// `Context::connect`, for a context that this process made.
+Pipe dial(const std::shared_ptr<ContextCore>& context, std::string_view address,
+          const CallOptions& options);
+
 }  // namespace tensorwire::detail

@@ -6,6 +6,7 @@
 
 #include "core/loop/driver.h"
 #include "core/session/operation.h"
+#include "tensorwire/executor.h"
 #include "tensorwire/pipe.h"
 
 namespace tensorwire::detail {
@@ -28,7 +29,7 @@ struct IsPending;
 struct IsStopped;
 using Deadlines = std::pmr::multimap<TimePoint, Request*>;
 
-/// One call on a pipe, a listener or a selector, from its submission to its callback. It is run as
+/// One call on an endpoint, from its submission to its callback. It is run as
 /// a task to deliver its outcome, and before that to start it, if it was mailed.
 class Request final : public Call,
                       public Task,
@@ -59,6 +60,8 @@ class Request final : public Call,
   Endpoint* owner = nullptr;
   bool ended = false;
   bool mailed = false;
+  /// It counts in `Loop::owes_callbacks`.
+  bool owed = false;
   /// When it began to wait, as `coarse_tick`.
   std::int64_t since = 0;
   /// Null unless the call blocks.
@@ -74,6 +77,8 @@ class Request final : public Call,
   /// What `accept` gives, and where a selector's wait puts its keys.
   Pipe pipe;
   std::vector<std::uint64_t>* ready = nullptr;
+  /// What an executor's `run` starts.
+  Callback<Completion> task;
   /// What a write adds to `Stats::queued_bytes`.
   std::uint64_t queued_bytes = 0;
   std::shared_ptr<const std::vector<DeviceMapping>> device_map;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/wire/incoming.h"
+#include "tensorwire/executor.h"
 #include "tensorwire/listener.h"
 #include "tensorwire/message.h"
 #include "tensorwire/pipe.h"
@@ -41,6 +42,10 @@ struct Access {
   static Selector selector(std::shared_ptr<SelectorHandle> handle) noexcept {
     return Selector(std::move(handle));
   }
+  static Executor executor(std::shared_ptr<ExecutorHandle> handle) noexcept {
+    return Executor(std::move(handle));
+  }
+  static Completion completion(Request& run) noexcept { return Completion(&run); }
   static Region region(std::shared_ptr<RegionData> data) noexcept {
     return Region(std::move(data));
   }

@@ -21,6 +21,8 @@ enum class OpKind : std::uint8_t {
   close,
   accept,
   select,
+  run,
+  post,
   set_device_map,
   revoke,
   get,
@@ -28,10 +30,9 @@ enum class OpKind : std::uint8_t {
 };
 
 inline std::string_view name_of(OpKind kind) noexcept {
-  constexpr std::array names{"write",   "read_descriptor", "read",   "read_into",
-                             "discard", "wait_connected",  "close",  "accept",
-                             "wait",    "set_device_map",  "revoke", "get",
-                             "put"};
+  constexpr std::array names{"write",          "read_descriptor", "read",   "read_into", "discard",
+                             "wait_connected", "close",           "accept", "wait",      "run",
+                             "post",           "set_device_map",  "revoke", "get",       "put"};
   return names[static_cast<std::size_t>(kind)];
 }
 

@@ -11,6 +11,7 @@
 
 #include "tensorwire/call.h"
 #include "tensorwire/diagnostics.h"
+#include "tensorwire/executor.h"
 #include "tensorwire/export.h"
 #include "tensorwire/gpu.h"
 #include "tensorwire/listener.h"
@@ -75,6 +76,9 @@ class TENSORWIRE_API Context {
 
   /// Success, or why the context cannot be used.
   Status status() const;
+  /// These two are as the options or the environment gave them.
+  [[nodiscard]] std::string name() const;
+  [[nodiscard]] bool has_secret() const noexcept;
 
   /// Listens on "HOST:PORT", "[IPV6]:PORT", "unix:PATH", or "*:PORT" for every address. Port 0
   /// picks a free one.
@@ -88,6 +92,8 @@ class TENSORWIRE_API Context {
 
   /// Makes an empty selector, for this context's pipes and listeners.
   Result<Selector> selector();
+  /// Makes an executor, for a protocol that runs on this context's loop.
+  Result<Executor> executor();
 
   /// Allocates zeroed, page-aligned memory that a peer on this host can map. A peer that has been
   /// sent a tensor from it, on this host or by RDMA, can read the whole region. A peer on this host

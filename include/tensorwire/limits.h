@@ -27,4 +27,9 @@ inline constexpr std::size_t max_pieces = max_tensors;
 /// That one end of a pipe has at a time.
 inline constexpr std::size_t max_exposures = 16384;
 
+/// The ranks of a group, and the named peers of a node.
+inline constexpr std::size_t max_peers = 16384;
+/// Of one rank's sends to another, those that may wait for their `recv`.
+inline constexpr std::size_t max_pending_sends = 65536;
+
 }  // namespace tensorwire::limits

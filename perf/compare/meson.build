@@ -20,3 +20,25 @@ foreach name, library : contestants
     build_by_default: false,
   )
 endforeach
+
+executable(
+  'compare-all-reduce-tensorwire',
+  'all_reduce_tensorwire.cpp',
+  '../ranks.cpp',
+  include_directories: private_includes,
+  link_with: compare_driver,
+  dependencies: tensorwire_dep,
+  build_by_default: false,
+)
+
+mpi_prefix = get_option('compare-mpi')
+if mpi_prefix != ''
+  executable(
+    'compare-all-reduce-mpi',
+    'all_reduce_mpi.cpp',
+    cpp_args: ['-isystem' + mpi_prefix / 'include', '-DOMPI_SKIP_MPICXX'],
+    link_args: [mpi_prefix / 'lib/libmpi.so', '-Wl,-rpath,' + mpi_prefix / 'lib'],
+    link_with: compare_driver,
+    build_by_default: false,
+  )
+endif

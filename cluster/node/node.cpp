@@ -1,0 +1,89 @@
+#include "tensorwire/node.h"
+
+#include "cluster/base/errors.h"
+#include "cluster/node/named_peers.h"
+
+namespace tensorwire {
+namespace cluster {
+
+/// What the copies of one `Node` share.
+class NodeHandle : public NodeOwner {
+ public:
+  explicit NodeHandle(std::shared_ptr<NodeCore> node)
+      : NodeOwner(std::move(node)), peers(std::make_shared<NamedPeers>(*core())) {}
+
+  [[nodiscard]] Callback<Completion> find(std::string_view name, const std::shared_ptr<Pipe>& pipe,
+                                          const CallOptions& options) const {
+    return [peers = peers, name = std::string(name), pipe, options](Completion completion) {
+      peers->find(name, pipe, std::move(completion), options);
+    };
+  }
+
+  const std::shared_ptr<NamedPeers> peers;
+};
+
+}  // namespace cluster
+
+Result<Node> Node::open(Context& context, const NodeOptions& options) try {
+  const auto core = cluster::NodeCore::open(context, options.name, options.listen);
+  if (!core) {
+    return core.status();
+  }
+  auto handle = std::make_shared<cluster::NodeHandle>(*core);
+  (*core)->executor().post([core = *core, peers = handle->peers](const Status&) {
+    core->add(cluster::NamedPeers::id, peers);
+    core->start();
+  });
+  return Node(std::move(handle));
+} catch (const std::bad_alloc&) {
+  return cluster::no_memory();
+}
+
+std::string Node::name() const { return handle_ ? handle_->core()->name() : ""; }
+
+std::string Node::address() const { return handle_ ? handle_->core()->address() : ""; }
+
+Status Node::add_peer(std::string_view name, std::string_view address) const try {
+  return handle_ ? handle_->peers->add(name, address) : cluster::empty("Node");
+} catch (const std::bad_alloc&) {
+  return cluster::no_memory();
+}
+
+std::vector<std::string> Node::peers() const {
+  return handle_ ? handle_->peers->names() : std::vector<std::string>();
+}
+
+void Node::pipe(std::string_view peer, Callback<Result<Pipe>> callback,
+                const CallOptions& options) const {
+  const auto pipe = std::make_shared<Pipe>();
+  (handle_ ? handle_->core()->executor() : Executor())
+      .run(handle_ ? handle_->find(peer, pipe, options) : nullptr,
+           [pipe, callback = std::move(callback)](const Status& status) mutable {
+             callback(status ? Result<Pipe>(std::move(*pipe)) : Result<Pipe>(status));
+           });
+}
+
+Result<Pipe> Node::pipe(std::string_view peer, const CallOptions& options) const try {
+  if (!handle_) {
+    return cluster::empty("Node");
+  }
+  const auto pipe = std::make_shared<Pipe>();
+  const Status status = handle_->core()->executor().run(handle_->find(peer, pipe, options));
+  return status ? Result<Pipe>(std::move(*pipe)) : Result<Pipe>(status);
+} catch (const std::bad_alloc&) {
+  return cluster::no_memory();
+}
+
+void Node::close() const {
+  if (handle_) {
+    handle_->core()->executor().run(
+        [core = handle_->core()](Completion completion) {
+          core->close({Code::closed, "it has been closed"});
+          completion.finish({});
+        },
+        nullptr);
+    handle_->core()->listener().close();
+  }
+}
+
+}  // namespace tensorwire
