@@ -10,7 +10,8 @@
 namespace tensorwire::cluster {
 
 template <typename... Arguments>
-Status failure(Code code, fmt::format_string<Arguments...> text, Arguments&&... arguments) {
+[[gnu::cold, gnu::noinline]] Status failure(Code code, fmt::format_string<Arguments...> text,
+                                            Arguments&&... arguments) {
   return {code, fmt::format(text, std::forward<Arguments>(arguments)...)};
 }
 

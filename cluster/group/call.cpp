@@ -64,7 +64,7 @@ Status check_buffers(const Call& call) {
 
 /// An output may overlap nothing, except that this rank's own block may stay where it is.
 Status check_overlaps(const Call& call, std::size_t rank) {
-  const std::vector<Buffer>& buffers = call.buffers;
+  const std::span<const Buffer> buffers = call.buffers;
   const std::size_t own_input = call.input_count > 1 ? rank : 0;
   const std::size_t own_output = call.input_count + (call.outputs().size() > 1 ? rank : 0);
   const bool in_place = buffers[own_input].data == buffers[own_output].data;
@@ -144,20 +144,27 @@ Status fill(Call& own, const GroupCall& call, int own_rank, int size) {
                                                       : 0};
   own.peer = call.rank;
   if (reduces(call.kind)) {
-    const Result<Reduction> reduction =
-        dtype.bits != 0 ? Reduction::find(dtype, call.op) : mistake("a reduction needs a dtype");
+    const std::optional<Reduction> reduction = Reduction::find(dtype, call.op);
     if (!reduction) {
-      return reduction.status();
+      return dtype.bits == 0
+                 ? mistake("a reduction needs a dtype")
+                 : mistake("{} cannot be reduced by {}", name_of(dtype), name_of(call.op));
     }
     own.reduction = *reduction;
   }
   own.input_count = inputs;
-  own.buffers.reserve(inputs + outputs);
-  for (const Tensor& input : call.inputs) {
-    own.buffers.push_back(
-        {const_cast<void*>(input.data), input.length, input.device, input.stream});
+  if (inputs + outputs > 1) {
+    own.many_buffers.resize(inputs + outputs);
   }
-  own.buffers.insert(own.buffers.end(), call.outputs.begin(), call.outputs.end());
+  own.buffers = {inputs + outputs > 1 ? own.many_buffers.data() : &own.only_buffer,
+                 inputs + outputs};
+  Buffer* next = own.buffers.data();
+  for (const Tensor& input : call.inputs) {
+    *next++ = {const_cast<void*>(input.data), input.length, input.device, input.stream};
+  }
+  for (const Buffer& output : call.outputs) {
+    *next++ = output;
+  }
   own.on_device = std::any_of(own.buffers.begin(), own.buffers.end(),
                               [](const Buffer& buffer) { return buffer.device != Device{}; });
   const Status status = check_buffers(own);
@@ -196,7 +203,9 @@ void Call::end(Status outcome) noexcept {
   status = std::move(outcome);
   ended.store(true, std::memory_order_release);
   caller.finish(status);
-  waiters.finish(status);
+  if (!waiters.empty()) {
+    waiters.finish(status);
+  }
 }
 
 }  // namespace tensorwire::cluster

@@ -17,15 +17,18 @@ class GroupCore;
 /// One `GroupCall`, checked and copied, from its submission until nobody can wait for it. The
 /// caller's thread makes it, and then it belongs to the executor, but for the atomic fields.
 struct Call {
+  // Not defaulted, which would have all of it cleared first.
+  Call() noexcept {}  // NOLINT(modernize-use-equals-default)
+
   /// The error is the caller's mistake.
   Status prepare(const GroupCall& call, int own_rank, int size);
 
   [[nodiscard]] Kind kind() const noexcept { return signature.kind; }
   [[nodiscard]] std::span<const Buffer> inputs() const noexcept {
-    return std::span(buffers).first(input_count);
+    return buffers.first(input_count);
   }
   [[nodiscard]] std::span<const Buffer> outputs() const noexcept {
-    return std::span(buffers).subspan(input_count);
+    return buffers.subspan(input_count);
   }
 
   /// For the group's `scan`: `timed_out`, `cancelled`, or `ok` if it goes on.
@@ -33,11 +36,14 @@ struct Call {
   /// No transfer may still use its buffers.
   void end(Status outcome) noexcept;
 
+  /// For `Work`.
   std::shared_ptr<GroupCore> group;
   Signature signature;
   Reduction reduction;
-  /// The inputs, and then the outputs.
-  std::vector<Buffer> buffers;
+  /// The inputs, and then the outputs. They lie in one of the next two.
+  std::span<Buffer> buffers;
+  Buffer only_buffer;
+  std::vector<Buffer> many_buffers;
   std::size_t input_count = 0;
   bool on_device = false;
   /// The other rank of a `send` or a `recv`. Once a `recv` has its message, the sender.

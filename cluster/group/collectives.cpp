@@ -72,58 +72,56 @@ bool Collectives::advance_first() {
 }
 
 void Collectives::on_message(const Incoming& message) {
-  const std::uint64_t number = message.header.number;
-  if (number < ended_ || !group_.failure_of(number).ok()) {
+  const auto ahead =
+      static_cast<std::int32_t>(message.header.collective - static_cast<std::uint32_t>(ended_));
+  const std::uint64_t number = ended_ + ahead;
+  if (ahead < 0 || !group_.failure_of(number).ok()) {
     return;
   }
-  if (number == ended_ && begun_) {
+  if (ahead == 0 && begun_) {
     execution_.on_message(message);
     advance();
   } else {
-    keep_early(message);
+    keep_early(message, number);
   }
 }
 
-void Collectives::keep_early(const Incoming& message) {
-  std::size_t bytes = 0;
+void Collectives::keep_early(const Incoming& message, std::uint64_t number) {
+  std::size_t bytes = message.rest.size();
+  buffers_.clear();
   for (const TensorInfo& tensor : message.tensors) {
     bytes += std::min(tensor.length, max_eager_bytes + 1);
+    buffers_.push_back({.length = tensor.length});
   }
   const auto is_theirs = [&](const EarlyMessage& other) { return other.rank == message.rank; };
-  if (message.header.type == MessageType::progress ||
-      message.header.number != ended_ + (begun_ ? 1 : 0) || bytes > max_eager_bytes ||
+  if (message.header.type == MessageType::progress || number != ended_ + (begun_ ? 1 : 0) ||
+      bytes > max_eager_bytes ||
       std::count_if(early_.begin(), early_.end(), is_theirs) >= max_early_messages) {
     return group_.links().breach(message.link, "it ran ahead of the collective under way");
   }
   if (spare_.empty()) {
     spare_.emplace_back();
   }
-  spare_.front() = {message.rank, message.header, bytes,
-                    bytes != 0 ? scratch_.lend(bytes) : Scratch::Lease(), bytes == 0};
+  EarlyMessage& early = spare_.front();
+  early.rank = message.rank;
+  early.header = message.header;
+  early.landed = buffers_.empty();
+  early.blocks = early.landed ? HeldBlocks{.bytes = message.rest, .descriptor = *message.descriptor}
+                              : HeldBlocks::make_room(scratch_, buffers_, bytes);
   early_.splice(early_.end(), spare_, spare_.begin());
-  EarlyMessage& early = early_.back();
-  if (bytes == 0) {
-    return;
+  if (!early.landed) {
+    group_.links().read(message, buffers_, [this, &early, number](const Status& status) {
+      early.landed = status.ok();
+      status ? advance() : group_.on_failed_transfer(number, early.rank, status);
+    });
   }
-  std::byte* to = early.memory.data();
-  buffers_.clear();
-  for (const TensorInfo& tensor : message.tensors) {
-    buffers_.push_back({std::exchange(to, to + tensor.length), tensor.length});
-  }
-  group_.links().read(message, buffers_, [this, &early](const Status& status) {
-    if (status) {
-      early.landed = true;
-      advance();
-    } else {
-      group_.on_failed_transfer(early.header.number, early.rank, status);
-    }
-  });
 }
 
 void Collectives::deliver_early() {
   for (auto next = early_.begin(); next != early_.end();) {
-    if (const auto early = next++; early->header.number == ended_ && early->landed) {
-      execution_.on_message(std::move(*early));
+    if (const auto early = next++;
+        early->header.collective == static_cast<std::uint32_t>(ended_) && early->landed) {
+      execution_.on_message(early->rank, early->header, std::move(early->blocks));
       spare_.splice(spare_.begin(), early_, early);
     }
   }

@@ -26,9 +26,17 @@ class Collectives {
   [[nodiscard]] bool idle() const noexcept { return queue_.empty(); }
 
  private:
+  /// A message that came before its collective had begun here.
+  struct EarlyMessage {
+    int rank = 0;
+    Header header{};
+    HeldBlocks blocks{};
+    bool landed = false;
+  };
+
   /// Gives whether the first one has ended.
   bool advance_first();
-  void keep_early(const Incoming& message);
+  void keep_early(const Incoming& message, std::uint64_t number);
   void deliver_early();
 
   GroupCore& group_;

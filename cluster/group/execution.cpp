@@ -76,8 +76,10 @@ void Execution::start(Run& run, const Program& program, std::uint32_t slice) {
   run.program = &program;
   run.slice = slice;
   run.step = 0;
-  run.arrivals.clear();
   run.arrivals.resize(program.steps.size());
+  for (Arrival& arrival : run.arrivals) {
+    arrival.state = Arrival::State::awaited;
+  }
   if (program.uses_work) {
     run.work = scratch_.lend(slicing_.block_bytes * program.blocks);
   }
@@ -121,8 +123,9 @@ void Execution::report_progress() {
     if (std::uint32_t& told = progress_[peer].told;
         finished_ - told >= slicing_.window / 2 && slicing_.slices - told > slicing_.window) {
       told = finished_;
-      group_.links().notify(peer,
-                            {.type = MessageType::progress, .finished = told, .number = number_});
+      group_.links().notify(peer, {.type = MessageType::progress,
+                                   .collective = static_cast<std::uint32_t>(number_),
+                                   .finished = told});
     }
   }
 }
@@ -160,7 +163,8 @@ bool Execution::advance(Run& run) {
 // Each step gives whether it has been taken. After the first slice, there is no empty message.
 
 bool Execution::send(Run& run, const Step& step) {
-  if (list(run, step, &Piece::from) == 0 && run.slice != 0) {
+  const std::size_t bytes = list(run, step, &Piece::from);
+  if (bytes == 0 && run.slice != 0) {
     return true;
   }
   PeerProgress& progress = progress_[step.peer];
@@ -168,7 +172,11 @@ bool Execution::send(Run& run, const Step& step) {
     return false;
   }
   progress.told = &run != &agreement_ ? finished_ : progress.told;
-  write(run, step.peer, header_for(run, step));
+  if (bytes <= max_packed_bytes && !call_->on_device) {
+    group_.links().write_packed(step.peer, header_for(run, step), pieces_);
+  } else {
+    write(run, step.peer, header_for(run, step));
+  }
   return true;
 }
 
@@ -181,7 +189,7 @@ bool Execution::receive(Run& run, const Step& step, Arrival& arrival) {
   } else if (arrival.state == Arrival::State::held) {
     list(run, step, &Piece::to);
     const bool on_host = std::all_of(pieces_.begin(), pieces_.end(), is_on_host);
-    std::byte* from = arrival.memory.data();
+    auto* from = const_cast<std::byte*>(arrival.blocks.bytes.data());
     for (Buffer& piece : pieces_) {
       if (on_host) {
         std::memcpy(piece.data, from, piece.length);
@@ -191,7 +199,8 @@ bool Execution::receive(Run& run, const Step& step, Arrival& arrival) {
     if (!on_host) {
       return forward(run, step, arrival);
     }
-    arrival = {Arrival::State::landed, {}};
+    arrival.state = Arrival::State::landed;
+    arrival.blocks = {};
   }
   return arrival.state == Arrival::State::landed;
 }
@@ -203,7 +212,7 @@ bool Execution::reduce(Run& run, const Step& step, Arrival& arrival) {
   if (step.after_sends && run.sends != 0) {
     return false;
   }
-  const std::byte* theirs = arrival.memory.data();
+  const std::byte* theirs = arrival.blocks.bytes.data();
   for (const Piece& piece : step.pieces) {
     const Buffer to = buffer_of(run, piece, piece.to);
     const std::byte* own =
@@ -214,7 +223,8 @@ bool Execution::reduce(Run& run, const Step& step, Arrival& arrival) {
       theirs += to.length;
     }
   }
-  arrival = {Arrival::State::landed, {}};
+  arrival.state = Arrival::State::landed;
+  arrival.blocks = {};
   return true;
 }
 
@@ -291,6 +301,10 @@ void Execution::on_message(const Incoming& message) {
     progress_[message.rank].heard = std::max(progress_[message.rank].heard, header.finished);
     return;
   }
+  if (message.tensors.empty()) {
+    return on_message(message.rank, header,
+                      {.bytes = message.rest, .descriptor = *message.descriptor});
+  }
   const auto [run, index] = admit(message.rank, header);
   if (run == nullptr) {
     return;
@@ -300,23 +314,14 @@ void Execution::on_message(const Incoming& message) {
   const std::size_t bytes = list(*run, step, &Piece::to);
   const bool is_forwarded = message.link == group_.rank();
   if (arrival.state != (is_forwarded ? Arrival::State::forwarded : Arrival::State::awaited) ||
-      (bytes == 0 && run->slice != 0) ||
       !std::equal(
           pieces_.begin(), pieces_.end(), message.tensors.begin(), message.tensors.end(),
           [](const Buffer& own, const TensorInfo& sent) { return own.length == sent.length; })) {
     return group_.links().breach(message.link, "it sent a block twice, or of the wrong length");
   }
-  if (bytes == 0) {
-    arrival.state = Arrival::State::landed;
-    return;
-  }
   const bool is_held = step.action == Step::Action::reduce;
   if (is_held) {
-    arrival.memory = scratch_.lend(bytes);
-    std::byte* to = arrival.memory.data();
-    for (Buffer& piece : pieces_) {
-      piece.data = std::exchange(to, to + piece.length);
-    }
+    arrival.blocks = HeldBlocks::make_room(scratch_, pieces_, bytes);
   }
   group_.links().read(
       message, pieces_,
@@ -329,17 +334,18 @@ void Execution::on_message(const Incoming& message) {
   ++transfers_;
 }
 
-void Execution::on_message(EarlyMessage message) {
-  const auto [run, index] = admit(message.rank, message.header);
+void Execution::on_message(int rank, const Header& header, HeldBlocks blocks) {
+  const auto [run, index] = admit(rank, header);
   if (run == nullptr) {
     return;
   }
   Arrival& arrival = run->arrivals[index];
   if (arrival.state != Arrival::State::awaited ||
-      list(*run, run->program->steps[index], &Piece::to) != message.bytes) {
-    return group_.links().breach(message.rank, "it sent a block twice, or of the wrong length");
+      list(*run, run->program->steps[index], &Piece::to) != blocks.bytes.size()) {
+    return group_.links().breach(rank, "it sent a block twice, or of the wrong length");
   }
-  arrival = {Arrival::State::held, std::move(message.memory)};
+  arrival.state = Arrival::State::held;
+  arrival.blocks = std::move(blocks);
 }
 
 std::pair<Execution::Run*, std::size_t> Execution::admit(int rank, const Header& header) {
@@ -348,7 +354,7 @@ std::pair<Execution::Run*, std::size_t> Execution::admit(int rank, const Header&
   }
   Run* run = &agreement_;
   if (program_ == nullptr) {
-    sizes_.on_device |= header.on_device != 0;
+    sizes_.on_device |= (header.flags & Header::on_device) != 0;
   }
   if (header.type == MessageType::data) {
     // Its sender has finished the agreement, so that has succeeded.
@@ -386,6 +392,12 @@ bool Execution::check_signature(int rank, const Header& header) {
     }
     return true;
   }
+  report_mismatch(rank, own, theirs, is_pair);
+  return false;
+}
+
+void Execution::report_mismatch(int rank, const Signature& own, const Signature& theirs,
+                                bool is_pair) {
   const auto tell = [&](int who, int other, const Signature& call, std::uint64_t sends,
                         std::uint64_t expects) {
     return fmt::format(
@@ -400,18 +412,17 @@ bool Execution::check_signature(int rank, const Header& header) {
       {.from = number_,
        .cause = mistake("ranks disagree on collective {}: {}, but {}", number_ + 1,
                         calls[rank < group_.rank() ? 1 : 0], calls[rank < group_.rank() ? 0 : 1])});
-  return false;
 }
 
 Header Execution::header_for(const Run& run, const Step& step) const noexcept {
   const bool is_data = &run != &agreement_;
   Header header{.type = is_data ? MessageType::data : MessageType::agreement,
-                .on_device = sizes_.on_device,
+                .flags = sizes_.on_device ? Header::on_device : std::uint8_t{0},
                 .ordinal = step.ordinal,
+                .collective = static_cast<std::uint32_t>(number_),
+                .call = call_->signature,
                 .slice = run.slice,
-                .finished = finished_,
-                .number = number_,
-                .call = call_->signature};
+                .finished = is_data ? finished_ : 0};
   if (is_data && call_->kind() == Kind::all_to_all) {
     header.call.bytes = call_->inputs()[step.peer].length;
     header.call.detail = call_->outputs()[step.peer].length;
@@ -419,7 +430,7 @@ Header Execution::header_for(const Run& run, const Step& step) const noexcept {
   return header;
 }
 
-Buffer Execution::buffer_of(const Run& run, const Piece& piece, Space space) const noexcept {
+inline Buffer Execution::buffer_of(const Run& run, const Piece& piece, Space space) const noexcept {
   if (&run == &agreement_) {
     const bool carries = call_->kind() == Kind::all_reduce && sizes_.longest <= max_doubling_bytes;
     return carries ? call_->buffers[0] : Buffer{};
@@ -436,7 +447,7 @@ Buffer Execution::buffer_of(const Run& run, const Piece& piece, Space space) con
   return {bytes_at(whole) + range.offset, range.length, whole.device, whole.stream};
 }
 
-std::size_t Execution::list(const Run& run, const Step& step, Space Piece::*side) {
+inline std::size_t Execution::list(const Run& run, const Step& step, Space Piece::*side) {
   std::size_t bytes = 0;
   pieces_.clear();
   for (const Piece& piece : step.pieces) {

@@ -11,13 +11,22 @@ namespace tensorwire::cluster {
 
 class GroupCore;
 
-/// A message that came before its collective had begun here.
-struct EarlyMessage {
-  int rank = 0;
-  Header header;
-  std::size_t bytes = 0;
-  Scratch::Lease memory;
-  bool landed = false;
+/// A message's blocks, where they wait for their step: in scratch memory, or in its metadata.
+struct HeldBlocks {
+  Bytes bytes{};
+  Scratch::Lease memory{};
+  Descriptor descriptor{};
+
+  /// Makes room for these pieces, and points them at it.
+  static HeldBlocks make_room(Scratch& scratch, std::span<Buffer> pieces, std::size_t size) {
+    HeldBlocks held{.memory = scratch.lend(size)};
+    held.bytes = {held.memory.data(), size};
+    std::byte* to = held.memory.data();
+    for (Buffer& piece : pieces) {
+      piece = {std::exchange(to, to + piece.length), piece.length};
+    }
+    return held;
+  }
 };
 
 /// Runs a group's collectives' programs, one collective at a time: its agreement, and a window of
@@ -34,7 +43,8 @@ class Execution {
   bool advance();
   /// For a message of this collective.
   void on_message(const Incoming& message);
-  void on_message(EarlyMessage message);
+  /// The same, for one whose bytes have all come.
+  void on_message(int rank, const Header& header, HeldBlocks blocks);
 
   /// Stops the transfers, for good.
   void halt();
@@ -47,13 +57,13 @@ class Execution {
     enum class State : std::uint8_t {
       awaited,
       landing,
-      /// It is in `memory`.
+      /// It is in `blocks`.
       held,
-      /// It goes from `memory` or from an input to a GPU, by the rank's own link.
+      /// It goes from `blocks` or from an input to a GPU, by the rank's own link.
       forwarded,
       landed,
     } state = State::awaited;
-    Scratch::Lease memory;
+    HeldBlocks blocks{};
   };
   /// The agreement, or one slice.
   struct Run {
@@ -93,6 +103,8 @@ class Execution {
   /// The run and the step that a message is for. The run is null if the group is failing for it.
   std::pair<Run*, std::size_t> admit(int rank, const Header& header);
   bool check_signature(int rank, const Header& header);
+  [[gnu::cold]] void report_mismatch(int rank, const Signature& own, const Signature& theirs,
+                                     bool is_pair);
   [[nodiscard]] Header header_for(const Run& run, const Step& step) const noexcept;
   [[nodiscard]] Buffer buffer_of(const Run& run, const Piece& piece, Space space) const noexcept;
   /// Sets `pieces_` to those that are not empty, and gives their bytes.

@@ -43,18 +43,35 @@ Callback<Completion> ending_with(Status status) {
   return [status = std::move(status)](Completion done) { done.finish(status); };
 }
 
+Status prepare_for(const GroupHandle* handle, Call& call, const GroupCall& given,
+                   const CallOptions& options) {
+  if (handle == nullptr) {
+    return empty("Group");
+  }
+  call.options = handle->core->bound(options);
+  return call.prepare(given, handle->core->rank(), handle->core->size());
+}
+
+/// The call lies on the caller's stack, and the group lets go of it before the caller goes on.
+Status run_blocking(const GroupHandle* handle, Call& call, const GroupCall& given,
+                    const CallOptions& options) try {
+  if (Status status = prepare_for(handle, call, given, options); !status) {
+    return status;
+  }
+  return handle->core->executor().run([&group = *handle->core, &call](Completion done) {
+    call.caller = std::move(done);
+    group.start(std::shared_ptr<Call>(std::shared_ptr<void>(), &call));
+  });
+} catch (const std::bad_alloc&) {
+  return no_memory();
+}
+
 /// It has ended already if it was refused.
 std::shared_ptr<Call> make_call(const std::shared_ptr<GroupHandle>& handle, const GroupCall& given,
                                 const CallOptions& options) {
   auto call = std::make_shared<Call>();
-  Status status = handle != nullptr
-                      ? call->prepare(given, handle->core->rank(), handle->core->size())
-                      : empty("Group");
-  if (handle != nullptr) {
-    call->group = handle->core;
-    call->options = handle->core->bound(options);
-  }
-  if (!status) {
+  call->group = handle != nullptr ? handle->core : nullptr;
+  if (Status status = prepare_for(handle.get(), *call, given, options); !status) {
     call->end(std::move(status));
   }
   return call;
@@ -203,14 +220,9 @@ void Group::run(const GroupCall& call, Callback<Status> callback,
       cluster::starting(cluster::make_call(handle_, call, options), true), std::move(callback));
 }
 
-Status Group::run(const GroupCall& call, const CallOptions& options) const try {
-  std::shared_ptr<cluster::Call> made = cluster::make_call(handle_, call, options);
-  if (made->ended.load(std::memory_order_relaxed)) {
-    return made->status;
-  }
-  return handle_->core->executor().run(cluster::starting(std::move(made), true));
-} catch (const std::bad_alloc&) {
-  return cluster::no_memory();
+Status Group::run(const GroupCall& call, const CallOptions& options) const {
+  cluster::Call made;
+  return cluster::run_blocking(handle_.get(), made, call, options);
 }
 
 Work Group::start(const GroupCall& call, const CallOptions& options) const {
@@ -233,15 +245,12 @@ void Group::recv(Buffer output, int from, int tag, Callback<Result<int>> callbac
       });
 }
 
-Result<int> Group::recv(Buffer output, int from, int tag, const CallOptions& options) const try {
-  const std::shared_ptr<cluster::Call> call = cluster::make_call(
-      handle_, {.kind = GroupCall::Kind::recv, .outputs = {&output, 1}, .rank = from, .tag = tag},
-      options);
-  const Status status =
-      call->ended ? call->status : handle_->core->executor().run(cluster::starting(call, true));
-  return status ? Result<int>(call->peer) : Result<int>(status);
-} catch (const std::bad_alloc&) {
-  return cluster::no_memory();
+Result<int> Group::recv(Buffer output, int from, int tag, const CallOptions& options) const {
+  cluster::Call made;
+  const Status status = cluster::run_blocking(
+      handle_.get(), made,
+      {.kind = GroupCall::Kind::recv, .outputs = {&output, 1}, .rank = from, .tag = tag}, options);
+  return status ? Result<int>(made.peer) : Result<int>(status);
 }
 
 Result<Group> Group::subgroup(std::span<const int> ranks) const try {

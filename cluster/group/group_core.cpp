@@ -1,6 +1,7 @@
 #include "cluster/group/group_core.h"
 
 #include <algorithm>
+#include <ctime>
 
 #include "cluster/base/errors.h"
 
@@ -30,11 +31,19 @@ GroupCore::GroupCore(std::shared_ptr<NodeOwner> node, Roster roster, int rank,
       id_(derive(roster_.token, "id")),
       topology_(topology_of(roster_)),
       rank_(rank),
-      timeout_(timeout),
+      timeout_(std::min<std::chrono::milliseconds>(timeout, std::chrono::years(100))),
       node_(std::move(node)) {}
 
 CallOptions GroupCore::bound(const CallOptions& options) const {
-  return {options.deadline.never() && timeout_.count() != 0 ? Deadline(timeout_) : options.deadline,
+  if (!options.deadline.never() || timeout_.count() == 0) {
+    return options;
+  }
+  // The coarse clock is a tenth of a small collective quicker to read, and lags by at most a tick.
+  constexpr std::chrono::milliseconds longest_tick(10);
+  timespec now{};
+  ::clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return {TimePoint(std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec) +
+                    longest_tick + timeout_),
           options.stop};
 }
 

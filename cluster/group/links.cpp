@@ -87,7 +87,8 @@ Pipe Links::pipe_to(int rank) const {
 }
 
 void Links::notify(int rank, const Header& header, std::string_view rest) {
-  std::string message = FieldWriter().put(header).bytes();
+  std::string message(sizeof header, 0);
+  message.resize(header.encode(reinterpret_cast<std::byte*>(message.data())));
   message += rest;
   if (Link& link = links_[rank]; reach(rank)) {
     link.pipe.write({.metadata = message}, nullptr);
@@ -105,26 +106,27 @@ void Links::listen(std::shared_ptr<Links> self, int rank) {
         }
         try {
           links.on_message(rank, *descriptor);
-          links.listen(self, rank);
         } catch (const std::bad_alloc&) {
           links.links_[rank].inbound.abort();
           links.note_cause(rank, no_memory());
         }
+        links.listen(std::move(self), rank);
       });
 }
 
 void Links::on_message(int rank, const Descriptor& descriptor) {
   const Bytes metadata = descriptor.metadata();
-  Incoming message{.rank = rank, .link = rank, .tensors = descriptor.tensors()};
+  Incoming message{
+      .rank = rank, .link = rank, .tensors = descriptor.tensors(), .descriptor = &descriptor};
+  const std::size_t header_size = message.header.decode(metadata);
   answered_ = false;
-  if (metadata.size() < sizeof(Header)) {
+  if (header_size == 0) {
     breach(rank, "it sent a message with no header");
   } else if (links_[rank].cause.ok() && !closed_) {
-    std::memcpy(&message.header, metadata.data(), sizeof(Header));
-    message.rest = {metadata.data() + sizeof(Header), metadata.size() - sizeof(Header)};
-    if (const int origin = message.header.origin;
+    message.rest = {metadata.data() + header_size, metadata.size() - header_size};
+    if (const std::int64_t origin = message.header.origin;
         rank == group_.rank() && origin >= 0 && origin < group_.size()) {
-      message.rank = origin;
+      message.rank = static_cast<int>(origin);
     }
     group_.on_message(message);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -43,10 +44,21 @@ class Links {
   /// left in good order.
   [[nodiscard]] const Status& ending(int rank) const noexcept { return links_[rank].ending; }
 
-  /// For a link that is ready.
+  // These two are for a link that is ready.
   void write(int rank, const Header& header, std::span<const Tensor> tensors, Callback<Status> done,
              const CallOptions& options) const {
-    links_[rank].pipe.write({{&header, sizeof header}, tensors}, std::move(done), options);
+    std::array<std::byte, sizeof(Header)> encoded;
+    links_[rank].pipe.write({{encoded.data(), header.encode(encoded.data())}, tensors},
+                            std::move(done), options);
+  }
+  /// The pieces are on the host, and have at most `max_packed_bytes` in all.
+  void write_packed(int rank, const Header& header, std::span<const Buffer> pieces) const {
+    std::array<std::byte, sizeof(Header) + max_packed_bytes> encoded;
+    std::size_t size = header.encode(encoded.data());
+    for (const Buffer& piece : pieces) {
+      std::memcpy(&encoded[std::exchange(size, size + piece.length)], piece.data, piece.length);
+    }
+    links_[rank].pipe.write({.metadata = {encoded.data(), size}}, nullptr);
   }
   /// Sends a message with no tensors, as soon as that can be done, if ever.
   void notify(int rank, const Header& header, std::string_view rest = {});

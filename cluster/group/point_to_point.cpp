@@ -64,7 +64,7 @@ Status PointToPoint::find_obstacle(int peer) const {
 
 Header PointToPoint::header_for(MessageType type, std::uint64_t number,
                                 const Signature& call) const noexcept {
-  return {.type = type, .origin = group_.rank(), .number = number, .call = call};
+  return {.type = type, .call = call, .number = number, .origin = group_.rank()};
 }
 
 // The sender's side.

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <string>
 #include <vector>
@@ -59,22 +61,56 @@ struct Signature {
   }
 };
 
-/// Starts each message's metadata.
+/// Starts each message's metadata. It ends after `call.bytes` if the rest is zero, so that a small
+/// all-reduce crosses between cores as one cache line.
 struct Header {
+  static constexpr std::size_t short_size = 24;
+  /// The bits of `flags`. The second says that some rank's buffers are on a GPU.
+  static constexpr std::uint8_t is_long = 1;
+  static constexpr std::uint8_t on_device = 2;
+
   MessageType type = MessageType::agreement;
-  /// Some rank's buffers are on a GPU.
-  std::uint8_t on_device = 0;
+  std::uint8_t flags = 0;
   std::uint16_t ordinal = 0;
-  /// In what a rank sends itself: whose message it is.
-  std::int32_t origin = 0;
+  /// The low bits of the collective's number, from 0.
+  std::uint32_t collective = 0;
+  Signature call{};
   std::uint32_t slice = 0;
   /// How many slices the sender has finished.
   std::uint32_t finished = 0;
-  /// The collective's, from 0; or the `send`'s, among those of its sender.
+  /// A whole number, as the type says: most often a `send`'s, among those of its sender.
   std::uint64_t number = 0;
-  Signature call{};
+  /// In what a rank sends itself: whose message it is.
+  std::int64_t origin = 0;
+
+  /// Gives how many bytes it wrote, of the `sizeof(Header)` that there must be room for.
+  std::size_t encode(std::byte* to) const noexcept {
+    const bool whole = (call.detail | slice | finished | number) != 0 || origin != 0;
+    std::memcpy(to, this, sizeof *this);
+    to[offsetof(Header, flags)] |= std::byte{whole ? is_long : std::uint8_t{0}};
+    return whole ? sizeof *this : short_size;
+  }
+  /// For a blank header. Gives how many bytes it read, or 0 if there are too few.
+  std::size_t decode(Bytes from) noexcept {
+    if (from.size() < short_size) {
+      return 0;
+    }
+    std::memcpy(static_cast<void*>(this), from.data(), short_size);
+    if ((flags & is_long) == 0) {
+      return short_size;
+    }
+    if (from.size() < sizeof *this) {
+      return 0;
+    }
+    std::memcpy(static_cast<void*>(this), from.data(), sizeof *this);
+    return sizeof *this;
+  }
 };
-static_assert(sizeof(Header) == 48 && PlainValue<Header>);
+static_assert(sizeof(Header) == 56 && PlainValue<Header>);
+
+/// Up to this, a collective's blocks follow the header in the metadata, and are not tensors.
+/// Neither end then has a transfer to wait for.
+inline constexpr std::size_t max_packed_bytes = 2048;
 
 /// A message whose descriptor has yet to be answered.
 struct Incoming {
@@ -85,6 +121,7 @@ struct Incoming {
   /// The metadata after the header.
   Bytes rest{};
   std::span<const TensorInfo> tensors{};
+  const Descriptor* descriptor = nullptr;
 };
 
 struct Member {

@@ -70,7 +70,7 @@ class Scratch {
   static constexpr std::size_t max_blocks = 64;
   static constexpr std::size_t max_free_bytes = std::size_t{8} << 20;
 
-  void give_back(Block block) noexcept {
+  [[gnu::noinline]] void give_back(Block block) noexcept {
     free_bytes_ += block.size;
     free_.push_back(std::move(block));
     while (free_.size() == max_blocks || free_bytes_ > max_free_bytes) {

@@ -1,11 +1,12 @@
 #include "cluster/schedule/reduction.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <type_traits>
 
-#include "cluster/base/errors.h"
 #include "cluster/schedule/half.h"
 
 #if defined(__x86_64__)
@@ -248,18 +249,14 @@ std::optional<Reduction> kernels_in(DType dtype, ReduceOp op) noexcept {
 
 }  // namespace
 
-Result<Reduction> Reduction::find(DType dtype, ReduceOp op, [[maybe_unused]] Instructions which) {
-  auto* choose = &kernels_in<PortableKernels>;
+std::optional<Reduction> Reduction::find(DType dtype, ReduceOp op,
+                                         [[maybe_unused]] Instructions which) noexcept {
 #if defined(__x86_64__)
   if (which == Instructions::best && __builtin_cpu_supports("avx2")) {
-    choose = &kernels_in<Avx2Kernels>;
+    return kernels_in<Avx2Kernels>(dtype, op);
   }
 #endif
-  if (const std::optional<Reduction> found = choose(dtype, op)) {
-    return *found;
-  }
-  return mistake("{} cannot be reduced{}", name_of(dtype),
-                 choose(dtype, ReduceOp::sum) ? fmt::format(" by {}", name_of(op)) : "");
+  return kernels_in<PortableKernels>(dtype, op);
 }
 
 void Reduction::combine(std::byte* to, const std::byte* first, const std::byte* second,

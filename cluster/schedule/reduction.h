@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -16,8 +17,8 @@ class Reduction {
 
   /// Does nothing.
   Reduction() noexcept = default;
-  /// The error says why the two do not go together.
-  static Result<Reduction> find(DType dtype, ReduceOp op, Instructions which = Instructions::best);
+  static std::optional<Reduction> find(DType dtype, ReduceOp op,
+                                       Instructions which = Instructions::best) noexcept;
 
   /// `to` may be either of the others.
   void combine(std::byte* to, const std::byte* first, const std::byte* second,

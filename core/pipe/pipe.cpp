@@ -193,9 +193,15 @@ void post(PipeHandle* handle, Callback<Argument>& callback, const CallOptions& o
   }
   PipeCore& pipe = handle->core();
   const Entry entry(pipe, false);
+  // With nobody to tell, a call that ends at once needs no request.
+  const bool is_unheard = std::is_same_v<Argument, Status> && !callback;
+  if (Descriptor none;
+      is_unheard && entry.may_end_at_once(options) && call.at_once(pipe, none, false)) {
+    return entry.leave();
+  }
   Submission submission(pipe, entry, Described::kind);
   submission.request().set_callback(callback);
-  if (entry.may_end_at_once(options) &&
+  if (!is_unheard && entry.may_end_at_once(options) &&
       call.at_once(pipe, submission.request().descriptor, false)) {
     return submission.end_at_once();
   }

@@ -10,7 +10,8 @@
 
 namespace tensorwire::detail {
 
-/// A call's attempt to take the loop. It must end in `leave_unblocked`, or in a `Submission`.
+/// A call's attempt to take the loop. It must end in `leave`, `leave_unblocked` or in a
+/// `Submission`.
 class Entry {
  public:
   Entry(Endpoint& owner, bool blocking) noexcept
@@ -22,6 +23,7 @@ class Entry {
            (options.deadline.never() || Clock::now() < options.deadline.time());
   }
   void catch_up(bool thorough) const noexcept { driver_.catch_up(hold_, thorough); }
+  void leave() const noexcept { driver_.leave(hold_); }
   void leave_unblocked(bool tend) const noexcept { driver_.leave_unblocked(hold_, tend); }
 
  private:
