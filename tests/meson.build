@@ -31,6 +31,7 @@ subdir('support')
 subdir('conformance')
 subdir('scenarios')
 subdir('api')
+subdir('cluster')
 subdir('soak')
 
 fs = import('fs')

@@ -46,6 +46,7 @@ struct Call {
   std::vector<Buffer> many_buffers;
   std::size_t input_count = 0;
   bool on_device = false;
+  bool refused = false;
   /// The other rank of a `send` or a `recv`. Once a `recv` has its message, the sender.
   int peer = 0;
 

@@ -72,6 +72,7 @@ std::shared_ptr<Call> make_call(const std::shared_ptr<GroupHandle>& handle, cons
   auto call = std::make_shared<Call>();
   call->group = handle != nullptr ? handle->core : nullptr;
   if (Status status = prepare_for(handle.get(), *call, given, options); !status) {
+    call->refused = true;
     call->end(std::move(status));
   }
   return call;
@@ -141,6 +142,8 @@ Result<std::shared_ptr<GroupHandle>> take_successor(GroupCore& core) {
 bool Work::done() const noexcept {
   return call_ == nullptr || call_->ended.load(std::memory_order_acquire);
 }
+
+bool Work::refused() const noexcept { return call_ != nullptr && call_->refused; }
 
 void Work::wait(Callback<Status> callback, const CallOptions& options) const {
   if (call_ == nullptr || call_->group == nullptr) {

@@ -97,20 +97,21 @@ void RollCall::conclude() {
     }
     return ranks;
   };
-  report(Reply::absent, "has not called it", "have not called it");
-  report(Reply::gone, "has gone", "have gone");
-  std::vector<int> silent = report(Reply::none, "does not answer, so it is frozen or cut off",
-                                   "do not answer, so they are frozen or cut off");
+  report(Reply::absent, "had not called it", "had not called it");
+  report(Reply::gone, "had gone", "had gone");
+  std::vector<int> silent = report(Reply::none, "did not answer, so it is frozen or cut off",
+                                   "did not answer, so they are frozen or cut off");
   if (findings.empty()) {
-    findings.push_back(fmt::format("every rank has called it, but it took longer than {} allowed",
+    findings.push_back(fmt::format("every rank had called it, but it took longer than {} allowed",
                                    group_.name_ranks({&complainant_, 1})));
   }
   // A rank that has finished it, as one may have by now, fails at its next.
   replies_.clear();
-  group_.fail({.from = number_,
-               .cause = failure(Code::timed_out, "collective {} timed out: {}", number_ + 1,
-                                fmt::join(findings, "; ")),
-               .silent = std::move(silent)});
+  group_.fail(
+      {.from = number_,
+       .cause = failure(Code::timed_out, "collective {} timed out: when the timeout passed, {}",
+                        number_ + 1, fmt::join(findings, "; ")),
+       .silent = std::move(silent)});
 }
 
 }  // namespace tensorwire::cluster

@@ -84,6 +84,8 @@ class TENSORWIRE_API Work {
   explicit operator bool() const noexcept { return call_ != nullptr; }
 
   [[nodiscard]] bool done() const noexcept;
+  /// Whether it was done at once for a bad argument. It then does not count as called.
+  [[nodiscard]] bool refused() const noexcept;
   /// Gives the call's status. The deadline or stop request ends only this wait.
   void wait(Callback<Status> callback, const CallOptions& options = {}) const;
   Status wait(const CallOptions& options = {}) const;
@@ -190,7 +192,7 @@ class TENSORWIRE_API Group {
   void run(const GroupCall& call, Callback<Status> callback, const CallOptions& options = {}) const;
   Status run(const GroupCall& call, const CallOptions& options = {}) const;
   /// The same, to wait for later. That wait drives the loop itself, so it is quicker than a
-  /// callback. A call that is refused for its arguments is done at once.
+  /// callback.
   [[nodiscard]] Work start(const GroupCall& call, const CallOptions& options = {}) const;
 
   /// A new group of these ranks, numbered in the order given. Only they call it, and it does not

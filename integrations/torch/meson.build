@@ -4,6 +4,11 @@ torch_flags = run_command(torch_python, files('flags.py'), check: true).stdout()
 torch_python.extension_module(
   '_core',
   'src/agent.cpp',
+  'src/c10d/backend.cpp',
+  'src/c10d/builder.cpp',
+  'src/c10d/collectives.cpp',
+  'src/c10d/staging.cpp',
+  'src/c10d/work.cpp',
   'src/callee.cpp',
   'src/caller.cpp',
   'src/link.cpp',

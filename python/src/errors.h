@@ -21,6 +21,8 @@ inline nb::str to_str(std::string_view text) {
   return nb::steal<nb::str>(made);
 }
 
+inline std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
 /// The subclass of `tensorwire.Error` that has this code.
 inline nb::object error_type(Code code) {
   const nb::module_ errors = nb::module_::import_("tensorwire._errors");

@@ -6,6 +6,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "borrow.h"
+#include "group.h"
+#include "node.h"
 #include "pipe_end.h"
 #include "selector.h"
 #include "tensorwire/context.h"
@@ -15,8 +17,6 @@ namespace {
 
 /// Bounds the memory of a log that Python is too busy to take.
 constexpr std::size_t max_waiting_lines = 10000;
-
-std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 void make_context(Context* self, const nb::bytes& name, const nb::bytes& transports,
                   const nb::bytes& channels, const nb::bytes& secret,
@@ -139,6 +139,8 @@ NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming)
   python::bind_pipes(module);
   python::bind_selectors(module);
   python::bind_contexts(module);
+  python::bind_nodes(module);
+  python::bind_groups(module);
   module.def("order_gpu_work", python::order_gpu_work, nanobind::arg("tensors").none());
   module.def("seconds", python::seconds_of, nanobind::arg("timeout").none(),
              nanobind::arg("argument") = "timeout");

@@ -24,6 +24,8 @@ from tensorwire._errors import (
     UnauthenticatedError,
     UnreachableError,
 )
+from tensorwire._group import Group, Work
+from tensorwire._node import Node
 from tensorwire._pipe import Path, PendingCall, Pipe, Stats
 from tensorwire._selector import Selector, wait
 
@@ -38,11 +40,13 @@ __all__ = [
     "DeviceError",
     "DiscardedError",
     "Error",
+    "Group",
     "IncompatibleVersionError",
     "InvalidArgumentError",
     "InvalidDeviceError",
     "Listener",
     "Message",
+    "Node",
     "Path",
     "PeerLostError",
     "PendingCall",
@@ -58,6 +62,7 @@ __all__ = [
     "TimedOutError",
     "UnauthenticatedError",
     "UnreachableError",
+    "Work",
     "wait",
 ]
 

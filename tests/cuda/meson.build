@@ -13,6 +13,7 @@ cuda_test = executable(
   'driver_test.cpp',
   'failure_test.cpp',
   'fixture.cpp',
+  'group_test.cpp',
   'mappable_test.cpp',
   'memory_test.cpp',
   'stream_test.cpp',

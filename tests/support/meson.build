@@ -5,6 +5,7 @@ test_support_lib = static_library(
   'loopback.cpp',
   'memory.cpp',
   'peer.cpp',
+  'ranks.cpp',
   'route.cpp',
   'scale.cpp',
   'side.cpp',

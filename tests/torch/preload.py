@@ -2,6 +2,7 @@
 
 import gc
 
+import test_pytorch_collectives  # noqa: F401
 import test_pytorch_suites  # noqa: F401
 import torch._dynamo  # noqa: F401
 

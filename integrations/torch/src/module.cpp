@@ -1,9 +1,11 @@
 // The private half of tensorwire_torch. It shares pybind11's registry of types with PyTorch.
 
+#include <pybind11/chrono.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "agent.h"
+#include "c10d/backend.h"
 
 namespace tensorwire_torch {
 namespace {
@@ -20,9 +22,32 @@ void stop_unless_inherited(std::shared_ptr<Agent> agent) {
   }
 }
 
-void define(py::module_& module) {
-  using Unlocked = py::call_guard<py::gil_scoped_release>;
+using Unlocked = py::call_guard<py::gil_scoped_release>;
 
+void define_process_groups(py::module_& module) {
+  py::class_<Runtime, std::unique_ptr<Runtime, py::nodelete>>(module, "Runtime")
+      .def(py::init<>())
+      .def("close", &Runtime::close, Unlocked());
+
+  const py::object base = py::module_::import("torch._C._distributed_c10d").attr("Backend");
+  const py::class_<GroupBackend, c10::intrusive_ptr<GroupBackend>> backend(module, "GroupBackend",
+                                                                           base);
+
+  module.def(
+      "join",
+      [](Runtime& runtime, const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+         std::string listen, std::string name, std::chrono::milliseconds timeout) {
+        return GroupBackend::join(runtime, *store,
+                                  {.rank = rank,
+                                   .size = size,
+                                   .listen = std::move(listen),
+                                   .name = std::move(name),
+                                   .timeout = timeout});
+      },
+      Unlocked());
+}
+
+void define_rpc(py::module_& module) {
   py::class_<Port>(module, "Port")
       .def(py::init<std::string, const std::string&>(), Unlocked())
       .def(
@@ -55,4 +80,7 @@ void define(py::module_& module) {
 }  // namespace
 }  // namespace tensorwire_torch
 
-PYBIND11_MODULE(_core, module) { tensorwire_torch::define(module); }
+PYBIND11_MODULE(_core, module) {
+  tensorwire_torch::define_process_groups(module);
+  tensorwire_torch::define_rpc(module);
+}

@@ -1,5 +1,6 @@
-"""A backend for torch.distributed.rpc, on Tensorwire.
+"""Backends for torch.distributed and torch.distributed.rpc, on Tensorwire.
 
+torch.distributed.init_process_group("tensorwire")
 rpc.init_rpc(name, rank=rank, world_size=n, backend=tensorwire_torch.BACKEND)
 """
 
@@ -10,7 +11,7 @@ from . import _build
 # Under another PyTorch, loading the module could fail obscurely, or crash.
 _build.check()
 
-from . import _backend  # noqa: E402
+from . import _backend, _process_group  # noqa: E402
 from ._backend import metrics  # noqa: E402
 from ._options import BackendOptions  # noqa: E402
 
@@ -19,6 +20,7 @@ __all__ = ["BACKEND", "BackendOptions", "metrics"]
 BACKEND: Any
 
 _backend.register()
+_process_group.register()
 
 
 def __getattr__(name: str) -> Any:

@@ -65,8 +65,9 @@ def interface_host(interface: str) -> str:
     raise LookupError(f"this host has no interface {interface!r}, only {', '.join(names)}")
 
 
-def default_address(one_network: bool) -> str:
-    setting = os.environ.get("TP_SOCKET_IFNAME", "")
+def interface_address(variable: str) -> str | None:
+    """On the first usable interface that an environment variable names, if it names any."""
+    setting = os.environ.get(variable, "")
     faults = []
     for interface in setting.replace(",", " ").split():
         try:
@@ -74,8 +75,13 @@ def default_address(one_network: bool) -> str:
         except LookupError as fault:
             faults.append(str(fault))
     if faults:
-        raise ValueError(f"TP_SOCKET_IFNAME is {setting!r}, but {'; '.join(faults)}")
-    return "127.0.0.1:0" if one_network else f"{socket.gethostname()}:0"
+        raise ValueError(f"{variable} is {setting!r}, but {'; '.join(faults)}")
+    return None
+
+
+def default_address(one_network: bool) -> str:
+    unnamed = "127.0.0.1:0" if one_network else f"{socket.gethostname()}:0"
+    return interface_address("TP_SOCKET_IFNAME") or unnamed
 
 
 def address_for(listen: object, one_network: bool) -> str:

@@ -1,5 +1,23 @@
+from datetime import timedelta
+
 import torch
-from torch.distributed import rpc
+from torch.distributed import Store, rpc
+
+class Runtime:
+    def close(self) -> None: ...
+
+class GroupBackend: ...
+
+def join(
+    runtime: Runtime,
+    store: Store,
+    rank: int,
+    size: int,
+    listen: str,
+    name: str,
+    timeout: timedelta,
+    /,
+) -> GroupBackend: ...
 
 class Port:
     def __init__(self, name: str, address: str, /) -> None: ...
