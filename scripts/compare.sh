@@ -5,22 +5,36 @@ peer_packages=(libtensorpipe-dev libucx-dev)
 pyzmq=pyzmq==27.3.0
 recent_ucx_version=1.22
 recent_ucx=${DEV_UCX_PREFIX:-$build_root/ucx-$recent_ucx_version}
+open_mpi=${DEV_MPI_PREFIX:-$build_root/openmpi-5}
 compare_command=(env "PYTHONPATH=$root/scripts" python3 -B -m compare)
 
-# Fails, and says why, if it is not to be had.
-find_recent_ucx() {
-  [[ ! -e $recent_ucx/lib/libucp.so.0 ]] || return 0
-  if [[ -n ${DEV_UCX_PREFIX:-} ]]; then
-    die "DEV_UCX_PREFIX has no lib/libucp.so.0: $recent_ucx"
+# find_peer NAME PREFIX VARIABLE FILE PACKAGE: has conda-forge's package, which holds that file,
+# under the prefix, unless the variable names a copy. Fails, and says why, if it is not to be had.
+find_peer() {
+  [[ ! -e $2/$4 ]] || return 0
+  if [[ -n ${!3:-} ]]; then
+    die "$3 has no $4: $2"
   elif ! have_program micromamba; then
-    say "leaving out UCX $recent_ucx_version: install micromamba, or set DEV_UCX_PREFIX"
+    say "leaving out $1: install micromamba, or set $3"
     return 1
   fi
-  say "installing with micromamba, into $recent_ucx: ucx $recent_ucx_version"
-  if ! micromamba create --quiet --yes --prefix "$recent_ucx" --override-channels \
-    --channel conda-forge "ucx=$recent_ucx_version"; then
-    say "leaving out UCX $recent_ucx_version: conda-forge did not supply it"
+  say "installing with micromamba, into $2: $5"
+  if ! micromamba create --quiet --yes --prefix "$2" --override-channels --channel conda-forge "$5"; then
+    say "leaving out $1: conda-forge did not supply it"
     return 1
+  fi
+}
+
+find_open_mpi() {
+  in_turn open-mpi find_peer "Open MPI" "$open_mpi" DEV_MPI_PREFIX lib/libmpi.so openmpi=5
+}
+
+prepare_all_reduce_contestants() {
+  ninja -C "$release" perf/compare/compare-all-reduce-tensorwire
+  if find_open_mpi; then
+    configure_release "-Dcompare-mpi=$open_mpi"
+    ninja -C "$release" perf/compare/compare-all-reduce-mpi
+    compare_command+=(--mpi "$open_mpi")
   fi
 }
 
@@ -37,13 +51,19 @@ prepare_python_contestants() {
   compare_command+=(--python "$python" --python-path "$python_package:$extras")
 }
 
-prepare_rpc_contestants() {
-  if need_torch; then
-    build_torch_backend
-    compare_command+=(--torch "$torch_python" --torch-path "$torch_backend")
-  else
-    say "leaving out the rpc- rows: install micromamba, or set DEV_TORCH_PREFIX"
+# prepare_torch_contestants ROWS
+prepare_torch_contestants() {
+  local python=$torch_python
+  if ! need_torch; then
+    say "leaving out the rpc- and c10d rows: install micromamba, or set DEV_TORCH_PREFIX"
+    return 0
   fi
+  build_torch_backend
+  if [[ $1 == *ddp-step* ]]; then
+    need_models_environment
+    python=$models_environment/bin/python
+  fi
+  compare_command+=(--torch "$python" --torch-path "$torch_backend")
 }
 
 # prepare_comparison [ARGS]: builds and installs the contestants, and completes compare_command.
@@ -58,14 +78,18 @@ prepare_comparison() {
     build_baseline
     compare_command+=(--release "$baseline")
   fi
-  if find_recent_ucx; then
+  if find_peer "UCX $recent_ucx_version" "$recent_ucx" DEV_UCX_PREFIX lib/libucp.so.0 \
+    "ucx=$recent_ucx_version"; then
     compare_command+=(--ucx-prefix "$recent_ucx")
   fi
   if [[ $rows == *python-* ]]; then
     prepare_python_contestants
   fi
-  if grep -q ^rpc- <<<"$rows"; then
-    prepare_rpc_contestants
+  if grep -qE '^(rpc-|c10d)' <<<"$rows"; then
+    prepare_torch_contestants "$rows"
+  fi
+  if grep -q ^allreduce- <<<"$rows"; then
+    prepare_all_reduce_contestants
   fi
   # Without root, a user namespace may give the right to make a network namespace.
   for flags in -n -rn; do

@@ -29,9 +29,10 @@ linter_clang-tidy() {
   need clang-tidy "${peer_packages[@]}"
   need_python_module_tools
   need_torch || die "clang-tidy needs PyTorch's headers: install micromamba, or set DEV_TORCH_PREFIX"
+  find_open_mpi || die "clang-tidy needs the headers of Open MPI"
   # Never built. It lists each source's flags.
   unity=off configure "$build_root/lint" "${all_parts[@]}" -Dcompare=enabled "${python_module[@]}" \
-    "-Dtorch-python=$torch_python"
+    "-Dtorch-python=$torch_python" "-Dcompare-mpi=$open_mpi"
   ninja -C "$build_root/lint" build.ninja
   cpp_files | xargs -0r python3 scripts/tidy.py "$build_root/lint"
 }

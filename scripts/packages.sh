@@ -96,7 +96,7 @@ install_packages() {
 }
 
 # need_environment FOLDER REQUIREMENT...: a virtual environment that holds exactly these. It is made
-# by $interpreter, or else by python3.
+# by $interpreter, or else by python3. With $inherit, it sees that interpreter's packages too.
 need_environment() {
   in_turn "${1##*/}" make_environment "$@"
 }
@@ -107,7 +107,7 @@ make_environment() {
   [[ $(cat "$folder/requirements" 2>/dev/null) != "$stamp" ]] || return 0
   [[ -n ${interpreter:-} ]] || need python3 python3-venv
   say "installing with pip, into $folder: $*"
-  "${interpreter:-python3}" -m venv --clear "$folder"
+  "${interpreter:-python3}" -m venv --clear ${inherit:+--system-site-packages} "$folder"
   "$folder/bin/pip" install --quiet --disable-pip-version-check --no-compile "$@"
   echo "$stamp" >"$folder/requirements"
 }

@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2034,SC2154
-# Finds PyTorch, and builds and tests the RPC backend. Sourced by ./dev, with which it shares
+# Finds PyTorch, and builds and tests its backends. Sourced by ./dev, with which it shares
 # variables.
 
 # An environment with PyTorch, NumPy, pip, pytest and tqdm.
@@ -22,6 +22,13 @@ install_torch() {
   micromamba create --quiet --yes --prefix "$torch_prefix" --override-channels \
     --channel conda-forge "${wanted[@]}" || die "could not install PyTorch"
   echo "${wanted[*]}" >"$torch_prefix/requirements"
+}
+
+# PyTorch's Python, with what the real jobs of the examples and the benchmarks need.
+models_environment=$build_root/models
+need_models_environment() {
+  inherit=1 interpreter=$torch_python need_environment "$models_environment" \
+    transformers==5.27.1 ray==2.61.0
 }
 
 # install_beside PYTHON FOLDER ARG...: makes FOLDER a PYTHONPATH that holds just these.

@@ -2,7 +2,8 @@
 
 The shm- and tcp- rows also have the last release, given git history and no DEV_BRIEF.
 The python- rows put its Python package beside gloo, pyzmq and multiprocessing.Pipe, and the
-rpc- rows its backend for torch.distributed.rpc beside the stock one.
+rpc- rows its backend for torch.distributed.rpc beside the stock one. The allreduce- rows put its
+groups beside Open MPI, and the c10d rows its backend for torch.distributed beside gloo.
 The status is 1 if a contestant failed. A missed target does not change it.
 """
 
@@ -15,6 +16,8 @@ from .charts import charts
 from .checkpoint import with_file
 from .contestants import (
     Interpreter,
+    all_reduce_contestants,
+    c10d_contestants,
     find_contestants,
     python_contestants,
     release_contestants,
@@ -49,7 +52,7 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--cold",
         action="store_true",
-        help="rotate through more memory than the caches hold; leaves out python- and rpc- rows",
+        help="rotate through more memory than the caches hold; for shm- and tcp- rows alone",
     )
     add(
         "--checkpoint",
@@ -70,6 +73,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--gloo", action="store_true", help=argparse.SUPPRESS)
     add("--torch", type=Path, help=argparse.SUPPRESS)
     add("--torch-path", default="", help=argparse.SUPPRESS)
+    add("--mpi", type=Path, help=argparse.SUPPRESS)
     add("--isolated", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not 0 < arguments.seconds <= 3600:
@@ -124,6 +128,8 @@ def main() -> int:
             found += python_contestants(arguments.programs, python, checkpoint)
         if arguments.torch:
             found += rpc_contestants(arguments.torch, arguments.torch_path)
+            found += c10d_contestants(arguments.torch, arguments.torch_path)
+        found += all_reduce_contestants(arguments.programs, arguments.mpi)
         chosen = [
             one
             for one in found

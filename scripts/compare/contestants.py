@@ -15,6 +15,7 @@ from .rows import (
     GLOO,
     MEMCPY,
     MULTIPROCESSING,
+    OPEN_MPI,
     OURS,
     OURS_CPP,
     OURS_INTO,
@@ -29,7 +30,7 @@ from .rows import (
     UNIX_SOCKET,
     Row,
 )
-from .runners import Perftest, Program, Runner, environment
+from .runners import ByRanks, Perftest, Program, Runner, environment
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,14 @@ RPC = (
     ("PyTorch THP", STOCK_THP, "tensorpipe", "1"),
     ("PyTorch uv", STOCK_UV, "tensorpipe-uv", "0"),
 )
+
+COLLECTIVES_DRIVER = PYTHON_DRIVER.with_name("torch_collectives_driver.py")
+# Its own shared memory, with and without the kernel's single copy, and its UCX.
+MPI_SETTINGS = {
+    "sm": ("--mca", "pml", "ob1", "--mca", "btl", "self,sm"),
+    "sm two-copies": ("--mca", "pml", "ob1", "--mca", "btl", "self,sm", "--mca", "smsc", "^cma"),
+    "default": (),
+}
 
 TCP = {"UCX_TLS": "tcp,self"}
 OLD_PROTOCOLS = {"UCX_PROTO_ENABLE": "n"}
@@ -180,6 +189,36 @@ def rpc_contestants(python: Path, path: str) -> Iterator[Contestant]:
         command = (str(python), "-B", str(RPC_DRIVER), backend)
         program = Program(command, settings | {"THP_MEM_ALLOC_ENABLE": huge}, has_cold=False)
         yield Contestant(name, "rpc", (group,), program)
+
+
+def all_reduce_contestants(programs: Path, mpi: Path | None) -> Iterator[Contestant]:
+    ours = Program((f"{programs}/compare-all-reduce-tensorwire", "default"))
+    yield Contestant("Tensorwire group", "allreduce", (OURS,), ByRanks(ours))
+    launch = (f"{mpi}/bin/mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
+    for label, options in MPI_SETTINGS.items() if mpi else ():
+        for buffers in ("in-place", "two-buffers"):
+            command = (
+                *launch,
+                *options,
+                "-n",
+                "{ranks}",
+                f"{programs}/compare-all-reduce-mpi",
+                buffers,
+            )
+            runner = ByRanks(Program(command, {"UCX_NET_DEVICES": "lo"}))
+            yield Contestant(f"Open MPI {label} {buffers}", "allreduce", (OPEN_MPI,), runner)
+
+
+def c10d_contestants(python: Path, path: str) -> Iterator[Contestant]:
+    settings = {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
+    for name, transport, group, backend, more in (
+        ("Tensorwire c10d", "c10d", OURS, "tensorwire", {}),
+        ("gloo c10d", "c10d", GLOO, "gloo", {}),
+        ("Tensorwire c10d tcp", "c10dtcp", OURS, "tensorwire", {"TENSORWIRE_TRANSPORTS": "tcp"}),
+        ("gloo c10d tcp", "c10dtcp", GLOO, "gloo", {}),
+    ):
+        program = Program((str(python), "-B", str(COLLECTIVES_DRIVER), backend), settings | more)
+        yield Contestant(name, transport, (group,), ByRanks(program))
 
 
 def find_contestants(programs: Path, prefixes: Sequence[Path], isolated: bool) -> list[Contestant]:

@@ -28,6 +28,7 @@ class Metric:
 
 LATENCY = Metric("latency", "µs", False, lambda s, _: s.seconds / s.round_trips / 2 * 1e6)
 ROUND_TRIP = Metric("round trip", "µs", False, lambda s, _: s.seconds / s.round_trips * 1e6)
+CALL_TIME = Metric("time", "µs", False, lambda s, _: s.seconds / s.messages * 1e6)
 CALLS = Metric("calls", "k/s", True, lambda s, _: s.messages / s.seconds / 1e3)
 RATE = Metric("rate", "M/s", True, lambda s, _: s.messages / s.seconds / 1e6)
 BANDWIDTH = Metric("bandwidth", "GB/s", True, lambda s, size: s.messages * size / s.seconds / 1e9)

@@ -2,7 +2,18 @@
 
 from dataclasses import dataclass, replace
 
-from .metrics import BANDWIDTH, CALLS, CPU, LATENCY, MEMORY, RATE, ROUND_TRIP, SENDER_CPU, Metric
+from .metrics import (
+    BANDWIDTH,
+    CALL_TIME,
+    CALLS,
+    CPU,
+    LATENCY,
+    MEMORY,
+    RATE,
+    ROUND_TRIP,
+    SENDER_CPU,
+    Metric,
+)
 
 KIB = 2**10
 MIB = 2**20
@@ -30,6 +41,8 @@ MULTIPROCESSING = "multiprocessing"
 STOCK = "TensorPipe backend"
 STOCK_THP = "TensorPipe backend, THP"
 STOCK_UV = "TensorPipe backend, uv"
+# In the allreduce- rows; and in the c10d- rows, OURS is the backend of torch.distributed.
+OPEN_MPI = "Open MPI"
 
 LIBRARIES = (OURS, BEST_UCX, DEFAULT_UCX, TENSORPIPE)
 RELEASED_TWINS = {OURS: RELEASE, OURS_POLL: RELEASE_POLL}
@@ -96,6 +109,7 @@ SIZES = (64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB)
 SHM_SWEEP = "Shared memory bandwidth"
 # Targets for the geometric mean of a sweep's ratios.
 SWEEP_TARGETS = {SHM_SWEEP: Target(1.2, BEST_UCX)}
+DDP_ROW = "c10d-ddp-step"
 CHECKPOINT_ROW = "python-checkpoint"
 # A sender that only waits spends less than this percentage of its core.
 IDLE_SENDER = 10
@@ -360,6 +374,33 @@ def rpc_rows() -> list[Row]:
     ]
 
 
+def collective_rows() -> list[Row]:
+    """Each target is a speed-up for 2 ranks. A case's senders are its ranks."""
+    kinds = (
+        ("allreduce", "All-reduce from C++", OPEN_MPI, (0.5, 1, 1.2)),
+        ("c10d", "All-reduce from PyTorch", GLOO, (10, 5, 3)),
+        ("c10dtcp", "All-reduce from PyTorch on TCP", GLOO, (4, 2, 1.3)),
+    )
+    rows = [
+        Row(
+            f"{prefix}-{ranks}x{size_name(size).replace(' ', '')}",
+            f"{title}, {size_name(size)} among {ranks} ranks",
+            replace(single("stream", size), senders=ranks),
+            (CALL_TIME,),
+            (OURS, rival),
+            (Target(1 / speed_up, rival),) if ranks == 2 else (),
+        )
+        for prefix, title, rival, speed_ups in kinds
+        for ranks in (2, 4, 8)
+        for size, speed_up in zip((8, MIB, 25 * MIB), speed_ups, strict=True)
+    ]
+    step = replace(single("ddp", 0), senders=2)
+    return [
+        *rows,
+        Row(DDP_ROW, "A DDP step of distilgpt2, 2 ranks", step, (CALL_TIME,), (OURS, GLOO)),
+    ]
+
+
 def beside_release(row: Row) -> Row:
     """Each mode must be no slower than it was. Memory and idling keep their fixed bounds."""
     pairs = {ours: theirs for ours, theirs in RELEASED_TWINS.items() if ours in row.groups}
@@ -368,4 +409,9 @@ def beside_release(row: Row) -> Row:
     return replace(row, groups=(*row.groups, *pairs.values()), targets=(*row.targets, *targets))
 
 
-ROWS = (*map(beside_release, shm_rows() + tcp_rows()), *python_rows(), *rpc_rows())
+ROWS = (
+    *map(beside_release, shm_rows() + tcp_rows()),
+    *python_rows(),
+    *rpc_rows(),
+    *collective_rows(),
+)

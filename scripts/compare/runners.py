@@ -6,7 +6,7 @@ import re
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -72,6 +72,24 @@ class Program:
             fields = json.loads(line)
             key = fields.pop("id")
             outcomes[key] = f"{fields['error']}: {said}" if "error" in fields else Sample(**fields)
+        return outcomes
+
+
+@dataclass(frozen=True)
+class ByRanks:
+    """Runs a program once for each count of ranks, which stands for "{ranks}" in its command."""
+
+    program: Program
+
+    def takes(self, row: Row, cold: bool) -> bool:
+        return not cold
+
+    def run(self, rows: Sequence[Row], seconds: float, cold: bool) -> Outcomes:
+        outcomes: Outcomes = {}
+        for ranks in sorted({row.case.senders for row in rows}):
+            command = tuple(word.replace("{ranks}", str(ranks)) for word in self.program.command)
+            alike = [row for row in rows if row.case.senders == ranks]
+            outcomes |= replace(self.program, command=command).run(alike, seconds, cold)
         return outcomes
 
 

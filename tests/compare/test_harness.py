@@ -15,7 +15,7 @@ from compare.rows import RELEASED_TWINS, ROWS
 # Every contestant but two bare ones and read_into enters one of these.
 FOR_EVERYONE = ("shm-(lat-8B|work-rpc)", "tcp-(lat-8B|work-rpc|(get|put)-64KiB)")
 # Every kind of row, at its small sizes, and one contestant of each group.
-KINDS = "^(?!python|rpc).*(lat-8B|rate|64KiB|-1MiB|x4KiB|shm-put|shm-work-(fan|ping)|core|idle)"
+KINDS = "^(?=shm|tcp).*(lat-8B|rate|64KiB|-1MiB|x4KiB|shm-put|shm-work-(fan|ping)|core|idle)"
 ONE_OF_EACH = r"UCX \S+ (default|tcp)$|basic|bare|Release"
 
 
@@ -161,6 +161,14 @@ def test_both_rpc_backends_give_figures(tmp_path):
     results = measure(tmp_path, "--rounds", 1, *chosen)
     assert [one["row"] for one in results["verdicts"]] == ["rpc-echo-4B", "rpc-async", "rpc-idle"]
     assert all(one["value"] > 0 for one in results["verdicts"])
+
+
+def test_the_all_reduces_give_figures(tmp_path):
+    if not {"--torch", "--mpi"} <= set(os.environ["COMPARE_COMMAND"].splitlines()):
+        pytest.skip("PyTorch or Open MPI is not installed")
+    chosen = ["--rows", "^(allreduce|c10d)-2x(8B|1MiB)", "--peers", "sm in-place|gloo"]
+    results = measure(tmp_path, "--rounds", 1, *chosen)
+    assert [one["value"] > 0 for one in results["verdicts"]] == [True] * 4
 
 
 @pytest.mark.parametrize(
