@@ -35,7 +35,13 @@ std::string_view trim(std::string_view text) {
 
 std::size_t parse_choice(std::string_view option, std::string_view text,
                          std::span<const std::string_view> choices) {
-  const auto found = std::find(choices.begin(), choices.end(), normalise(text));
+  const auto spelling = [](std::string word) {
+    std::replace(word.begin(), word.end(), '_', '-');
+    return word;
+  };
+  const auto found = std::find_if(choices.begin(), choices.end(), [&](std::string_view choice) {
+    return spelling(std::string(choice)) == spelling(normalise(text));
+  });
   if (found == choices.end()) {
     const bool several = text.find(',') != std::string_view::npos;
     throw UsageError(fmt::format("{}: {} '{}'; choose one of {}", option,

@@ -4,6 +4,7 @@ endif
 
 cli_tests = executable(
   'cli_tests',
+  'collectives_test.cpp',
   'command.cpp',
   'one_sided_test.cpp',
   'parts_test.cpp',
