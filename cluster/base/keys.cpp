@@ -7,7 +7,6 @@
 
 namespace tensorwire::cluster {
 
-// libsodium's own source of randomness ends the process if it fails.
 Result<Key> random_key() {
   Key key{};
   if (::getentropy(key.data(), key.size()) != 0) {

@@ -128,6 +128,9 @@ Status fill(Call& own, const GroupCall& call, int own_rank, int size) {
   if (names_rank && (call.rank < (call.kind == Kind::recv ? any_rank : 0) || call.rank >= size)) {
     return mistake("there is no rank {} in a group of {}", call.rank, size);
   }
+  if (is_collective(call.kind) && (call.tag < 0 || call.tag > INT16_MAX)) {
+    return mistake("a collective's tag must be from 0 to {}, not {}", INT16_MAX, call.tag);
+  }
   const auto [inputs, outputs] = arity_of(call.kind, call.rank == own_rank, size);
   if (call.inputs.size() != inputs || call.outputs.size() != outputs) {
     return mistake("rank {} of {} must give {} inputs and {} outputs, not {} and {}", own_rank,
@@ -139,9 +142,9 @@ Status fill(Call& own, const GroupCall& call, int own_rank, int size) {
                    .op = reduces(call.kind) ? call.op : ReduceOp::sum,
                    .dtype_code = dtype.code,
                    .dtype_bits = dtype.bits,
-                   .label = !is_collective(call.kind) ? call.tag
-                            : names_rank              ? call.rank
-                                                      : 0};
+                   .label = !is_collective(call.kind)
+                                ? call.tag
+                                : call.tag << 16 | (names_rank ? call.rank : 0)};
   own.peer = call.rank;
   if (reduces(call.kind)) {
     const std::optional<Reduction> reduction = Reduction::find(dtype, call.op);

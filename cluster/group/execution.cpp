@@ -48,7 +48,7 @@ void Execution::begin(Call& call, std::uint64_t number) {
 void Execution::begin_slices() {
   const Topology& topology = group_.topology();
   slicing_ = choose_slicing(topology, call_->kind(), sizes_);
-  program_ = &program_for(choose_recipe(topology, call_->kind(), call_->signature.label, sizes_));
+  program_ = &program_for(choose_recipe(topology, call_->kind(), call_->signature.root(), sizes_));
   for (const int peer : program_->peers) {
     progress_[peer] = {};
     group_.links().reach(peer);

@@ -217,6 +217,13 @@ Stats Group::stats(int rank) const {
   return (handle_ ? handle_->core->links().pipe_to(rank) : Pipe()).stats();
 }
 
+Status Group::check(const GroupCall& call) const try {
+  cluster::Call made;
+  return cluster::prepare_for(handle_.get(), made, call, {});
+} catch (const std::bad_alloc&) {
+  return cluster::no_memory();
+}
+
 void Group::run(const GroupCall& call, Callback<Status> callback,
                 const CallOptions& options) const {
   cluster::executor_of(handle_).run(

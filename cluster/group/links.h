@@ -40,6 +40,10 @@ class Links {
   [[nodiscard]] bool is_ready(int rank) const noexcept {
     return links_[rank].state == State::ready;
   }
+  /// Whether the rank answers a dial, but has yet to make this group.
+  [[nodiscard]] bool is_late(int rank) const noexcept {
+    return links_[rank].pairing != nullptr && links_[rank].pairing->was_put_off();
+  }
   /// Success until it has ended and all that came on it has been read. Then `closed` if the rank
   /// left in good order.
   [[nodiscard]] const Status& ending(int rank) const noexcept { return links_[rank].ending; }

@@ -34,8 +34,11 @@ std::string describe(const Signature& call) {
                         : fmt::format("uneven lengths up to {} bytes, with the hash {:x}",
                                       call.bytes, call.detail & 0xffffff));
   }
-  if (has_root(call.kind) || !is_collective(call.kind)) {
-    parts.push_back(fmt::format("{} {}", has_root(call.kind) ? "root" : "tag", call.label));
+  if (has_root(call.kind)) {
+    parts.push_back(fmt::format("root {}", call.root()));
+  }
+  if (call.tag() != 0 || !is_collective(call.kind)) {
+    parts.push_back(fmt::format("tag {}", call.tag()));
   }
   return fmt::format("{}({})", name_of(call.kind), fmt::join(parts, ", "));
 }

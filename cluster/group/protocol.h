@@ -44,13 +44,15 @@ struct Signature {
   /// With no bits, none was given.
   std::uint8_t dtype_code = 0;
   std::uint8_t dtype_bits = 0;
-  /// The root, or the tag.
+  /// The tag. A collective's is in the high half, above its root.
   std::int32_t label = 0;
   /// The longest tensor's. In the data of an all-to-all, what the sender has for the receiver.
   std::uint64_t bytes = 0;
   /// A hash of the ranks' lengths. In the data of an all-to-all, what the sender expects.
   std::uint64_t detail = 0;
 
+  [[nodiscard]] int root() const noexcept { return label & 0xffff; }
+  [[nodiscard]] int tag() const noexcept { return is_collective(kind) ? label >> 16 : label; }
   [[nodiscard]] bool has_dtype_of(const Signature& other) const noexcept {
     return dtype_bits == 0 || other.dtype_bits == 0 ||
            (dtype_code == other.dtype_code && dtype_bits == other.dtype_bits);

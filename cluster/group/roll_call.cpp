@@ -83,6 +83,11 @@ void RollCall::scan() {
 
 void RollCall::conclude() {
   conclude_at_ = never;
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (replies_[rank] == Reply::none && group_.links().is_late(rank)) {
+      replies_[rank] = Reply::absent;
+    }
+  }
   std::vector<std::string> findings;
   const auto report = [&](Reply reply, std::string_view one, std::string_view many) {
     std::vector<int> ranks;

@@ -25,11 +25,26 @@ void Shrinking::call(std::span<const int> exclude, Completion completion,
                .cause = failure(Code::cancelled, "{} has begun to shrink the group",
                                 group_.name_ranks({&own, 1}))});
   called_ = true;
-  for (const int rank : exclude) {
-    put_out(rank);
+  exclusions_.assign(exclude.begin(), exclude.end());
+  std::sort(exclusions_.begin(), exclusions_.end());
+  if (standing_[own] != Standing::out) {
+    hear(own, exclusions_);
   }
   coordinator_ = -1;
   advance();
+}
+
+bool Shrinking::takes_part() const { return called_ || excluded_[group_.rank()]; }
+
+/// Of two ranks that exclude each other, the one that is heard first stays.
+void Shrinking::hear(int rank, std::span<const int> exclusions) {
+  standing_[rank] = Standing::called;
+  if (!excluded_[rank]) {
+    for (const int other : exclusions) {
+      excluded_[other] = true;
+    }
+    note_silent(exclusions);
+  }
 }
 
 void Shrinking::note_silent(std::span<const int> ranks) {
@@ -61,6 +76,8 @@ void Shrinking::on_message(const Incoming& message) {
   FieldReader fields(message.rest);
   const Key token = decides ? fields.get<Key>() : Key{};
   std::vector<int> ranks = fields.get_ranks(group_.size());
+  const std::vector<int> exclusions =
+      decides ? std::vector<int>() : fields.get_ranks(group_.size());
   if (!fields.ok()) {
     return group_.links().breach(message.link, "it sent a malformed list of ranks");
   }
@@ -77,7 +94,9 @@ void Shrinking::on_message(const Incoming& message) {
     return adopt(token, std::move(ranks));
   }
   // What tells this rank only that it is out need not come from one that has called.
-  standing_[rank] = is_out_here ? standing_[rank] : Standing::called;
+  if (!is_out_here) {
+    hear(rank, exclusions);
+  }
   for (const int out : ranks) {
     standing_[out] = Standing::out;
   }
@@ -86,7 +105,7 @@ void Shrinking::on_message(const Incoming& message) {
 
 void Shrinking::advance() {
   const int own = group_.rank();
-  if (!called_) {
+  if (!takes_part()) {
     return;
   }
   if (token_ || standing_[own] == Standing::out) {
@@ -95,7 +114,9 @@ void Shrinking::advance() {
   const auto is_in = [](Standing standing) { return standing != Standing::out; };
   const auto first =
       static_cast<int>(std::find_if(standing_.begin(), standing_.end(), is_in) - standing_.begin());
-  standing_[own] = Standing::called;
+  if (!called_ && first != own) {
+    return;
+  }
   if (std::exchange(coordinator_, first) != first) {
     group_.scan_at(patience_ends_ = Clock::now() + silent_patience);
     for (int rank = 0; rank < group_.size(); ++rank) {
@@ -108,7 +129,9 @@ void Shrinking::advance() {
     return;
   }
   if (const Result<Key> token = random_key()) {
-    adopt(*token, ranks_that_are(Standing::called));
+    std::vector<int> members = ranks_that_are(Standing::called);
+    std::erase_if(members, [&](int rank) { return excluded_[rank]; });
+    adopt(*token, std::move(members));
   } else {
     waiters_.finish(token.status());
   }
@@ -117,11 +140,15 @@ void Shrinking::advance() {
 void Shrinking::adopt(const Key& token, std::vector<int> members) {
   token_ = token;
   members_ = std::move(members);
-  for (const int rank : ranks_that_are(Standing::called)) {
-    if (rank != group_.rank()) {
+  const int own = group_.rank();
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (rank != own && (standing_[rank] == Standing::called ||
+                        (coordinator_ == own && standing_[rank] != Standing::out))) {
       tell(rank);
     }
   }
+  group_.fail({.from = group_.collectives().current(),
+               .cause = {Code::cancelled, "the group has been shrunk"}});
   advance();
 }
 
@@ -129,7 +156,7 @@ void Shrinking::tell(int rank) {
   FieldWriter fields;
   token_ ? fields.put(std::binary_search(members_.begin(), members_.end(), rank) ? *token_ : Key{})
                .put_ranks(members_)
-         : fields.put_ranks(ranks_that_are(Standing::out));
+         : fields.put_ranks(ranks_that_are(Standing::out)).put_ranks(exclusions_);
   group_.links().notify(rank, {.type = token_ ? MessageType::decision : MessageType::shrink},
                         fields.bytes());
 }
@@ -147,7 +174,8 @@ std::vector<int> Shrinking::ranks_that_are(Standing standing) const {
 std::vector<int> Shrinking::awaited() const {
   std::vector<int> ranks;
   for (int rank = 0; rank < group_.size(); ++rank) {
-    if (coordinator_ == group_.rank() ? standing_[rank] < Standing::called : rank == coordinator_) {
+    if (coordinator_ == group_.rank() ? standing_[rank] < Standing::called && !excluded_[rank]
+                                      : rank == coordinator_) {
       ranks.push_back(rank);
     }
   }
@@ -158,12 +186,12 @@ Status Shrinking::outcome() const {
   return token_ && std::binary_search(members_.begin(), members_.end(), group_.rank())
              ? Status()
              : Status(Code::cancelled,
-                      "shrink: this rank has been left out, since another excluded it, or found it "
+                      "shrink: this rank has been left out, since it was excluded, or found "
                       "frozen or cut off");
 }
 
 void Shrinking::scan() {
-  if (!called_ || token_) {
+  if (coordinator_ < 0 || token_) {
     return;
   }
   if (group_.is_due(patience_ends_)) {

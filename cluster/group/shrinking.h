@@ -20,11 +20,15 @@ class GroupCore;
 /// of any that has one. Nobody listens to a rank that is out, so an old decision cannot overtake a
 /// new one.
 ///
+/// A rank that is *excluded* is left out of the decision, but is not out: it may still coordinate,
+/// so that ranks which exclude each other do not follow two leaders. Only silence puts it out.
+///
 /// A rank that has the decision must be there to tell it, so a group stays open until the next has
 /// finished a collective.
 class Shrinking {
  public:
-  Shrinking(GroupCore& group, int size) : group_(group), standing_(size, Standing::unheard) {}
+  Shrinking(GroupCore& group, int size)
+      : group_(group), standing_(size, Standing::unheard), excluded_(size) {}
 
   /// Once `completion` has succeeded, `take_successor` gives the new group.
   void call(std::span<const int> exclude, Completion completion, const CallOptions& options);
@@ -41,6 +45,9 @@ class Shrinking {
  private:
   enum class Standing : std::uint8_t { unheard, silent, called, out };
 
+  /// An excluded rank takes part without having called.
+  [[nodiscard]] bool takes_part() const;
+  void hear(int rank, std::span<const int> exclusions);
   void put_out(int rank);
   void advance();
   void adopt(const Key& token, std::vector<int> members);
@@ -52,6 +59,9 @@ class Shrinking {
 
   GroupCore& group_;
   std::vector<Standing> standing_;
+  std::vector<bool> excluded_;
+  /// Those that this rank was told to exclude, in rising order.
+  std::vector<int> exclusions_;
   Waiters waiters_;
   bool called_ = false;
   /// As this rank last acted on it.

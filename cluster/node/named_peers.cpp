@@ -8,6 +8,10 @@ namespace {
 
 /// Between tries of a peer that does not answer.
 constexpr std::chrono::milliseconds retry_pause(50);
+/// For a peer that still has a pipe to this name, in case it is about to find that one dead.
+constexpr std::chrono::seconds name_patience(2);
+/// Of one peer. Past this, the oldest is dropped.
+constexpr std::size_t max_unread_pipes = 16;
 
 bool is_open(const Pipe& pipe) { return pipe && pipe.status().ok(); }
 
@@ -51,8 +55,9 @@ void NamedPeers::find(const std::string& name, const std::shared_ptr<Pipe>& pipe
                                           : closed_);
   }
   Peer& peer = peers_[name];
-  if (is_open(peer.pipe)) {
-    *pipe = peer.pipe;
+  retire(peer);
+  if (!peer.unread.empty() || peer.pipe) {
+    *pipe = peer.unread.empty() ? peer.pipe : peer.unread.front();
     return completion.finish({});
   }
   std::erase_if(peer.results, [](const std::weak_ptr<Pipe>& result) { return result.expired(); });
@@ -61,17 +66,31 @@ void NamedPeers::find(const std::string& name, const std::shared_ptr<Pipe>& pipe
   dial(name, peer);
 }
 
+void NamedPeers::retire(Peer& peer) {
+  if (peer.pipe && !is_open(peer.pipe)) {
+    peer.unread.push_back(std::exchange(peer.pipe, {}));
+  }
+  std::erase_if(peer.unread, [&](const Pipe& pipe) {
+    return pipe.status().code() != Code::closed || !executor().has_unread(pipe);
+  });
+  if (peer.unread.size() > max_unread_pipes) {
+    peer.unread.erase(peer.unread.begin());
+  }
+}
+
 void NamedPeers::dial(const std::string& name, Peer& peer) {
   std::string address = address_of(name);
-  if (peer.pairing != nullptr || address.empty()) {
+  if ((peer.pairing != nullptr && address == peer.dialled) || address.empty()) {
     return;
   }
+  peer.dialled = address;
   peer.redial_at = never;
   peer.pairing = Pairing::dial(
       executor(),
       {.address = std::move(address),
        .greeting = {.service = id, .name = name_, .address = address_, .detail = name},
-       .precedence = name_ < name},
+       .precedence = name_ < name,
+       .give_up_at = Clock::now() + name_patience},
       [this, name](const Result<Pipe>& pipe) { on_dialled(name, pipe); });
 }
 
@@ -92,6 +111,7 @@ void NamedPeers::on_dialled(const std::string& name, const Result<Pipe>& pipe) {
 }
 
 void NamedPeers::connect(Peer& peer, const Pipe& pipe) {
+  retire(peer);
   peer.pipe = pipe;
   peer.last_failure = {};
   for (const std::weak_ptr<Pipe>& wanted : std::exchange(peer.results, {})) {
@@ -103,6 +123,32 @@ void NamedPeers::connect(Peer& peer, const Pipe& pipe) {
   peer.pairing = nullptr;
 }
 
+/// A full directory forgets the peers that came by themselves, and have gone.
+bool NamedPeers::make_room(const std::string& name) {
+  const auto has_room = [&] {
+    const std::lock_guard lock(mutex_);
+    return directory_.size() < limits::max_peers || directory_.contains(name);
+  };
+  if (!has_room()) {
+    forget_idle();
+    const std::lock_guard lock(mutex_);
+    std::erase_if(directory_, [&](const auto& entry) {
+      return !entry.second.added && !peers_.contains(entry.first);
+    });
+  }
+  return has_room();
+}
+
+void NamedPeers::forget_idle() {
+  for (auto& [name, peer] : peers_) {
+    retire(peer);
+  }
+  std::erase_if(peers_, [](const auto& entry) {
+    const Peer& peer = entry.second;
+    return peer.waiters.empty() && peer.pairing == nullptr && !peer.pipe && peer.unread.empty();
+  });
+}
+
 void NamedPeers::on_greeting(const Greeting& greeting, const Pipe& pipe) {
   const auto refuse = [&](std::string why) {
     Answer{.verdict = Answer::Verdict::refused, .detail = std::move(why)}.send(pipe);
@@ -110,28 +156,27 @@ void NamedPeers::on_greeting(const Greeting& greeting, const Pipe& pipe) {
   if (greeting.detail != name_ || greeting.name == name_) {
     return refuse("its name is " + name_);
   }
-  {
-    const std::lock_guard lock(mutex_);
-    if (directory_.size() >= limits::max_peers && !directory_.contains(greeting.name)) {
-      return refuse("it has as many peers as a node may");
-    }
-    Entry& entry = directory_[greeting.name];
-    entry.address = entry.added ? entry.address : greeting.address;
+  if (!make_room(greeting.name)) {
+    return refuse("it has as many peers as a node may");
   }
   Peer& peer = peers_[greeting.name];
   // If the peer has lost a pipe that still looks open here, it asks again until this end knows.
   if (is_open(peer.pipe) || (peer.pairing != nullptr && !peer.pairing->yields())) {
-    return Answer{.verdict = Answer::Verdict::later}.send(pipe);
+    return Answer{.verdict = Answer::Verdict::later,
+                  .detail = "it already has a peer named " + greeting.name}
+        .send(pipe);
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    Entry& entry = directory_[greeting.name];
+    entry.address = entry.added ? entry.address : greeting.address;
   }
   Answer().send(pipe);
   connect(peer, pipe);
 }
 
 void NamedPeers::scan() {
-  std::erase_if(peers_, [](const auto& entry) {
-    const Peer& peer = entry.second;
-    return peer.waiters.empty() && peer.pairing == nullptr && !is_open(peer.pipe);
-  });
+  forget_idle();
   for (auto& [name, peer] : peers_) {
     if (peer.waiters.empty()) {
       continue;

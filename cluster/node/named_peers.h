@@ -31,7 +31,11 @@ class NamedPeers final : public Service {
  private:
   struct Peer {
     Pipe pipe;
+    /// Earlier pipes that it closed, and whose last messages have not been read. Oldest first.
+    std::vector<Pipe> unread;
     std::shared_ptr<Pairing> pairing;
+    /// The address that the pairing dials.
+    std::string dialled;
     Waiters waiters;
     /// Where the waiters want the pipe.
     std::vector<std::weak_ptr<Pipe>> results;
@@ -41,9 +45,13 @@ class NamedPeers final : public Service {
 
   void scan() override;
   [[nodiscard]] std::string address_of(const std::string& name) const;
+  bool make_room(const std::string& name);
+  void forget_idle();
   void dial(const std::string& name, Peer& peer);
   void on_dialled(const std::string& name, const Result<Pipe>& pipe);
-  static void connect(Peer& peer, const Pipe& pipe);
+  void connect(Peer& peer, const Pipe& pipe);
+  /// Moves a pipe that has ended to `unread`, and drops what has been read.
+  void retire(Peer& peer);
 
   const std::string name_;
   const std::string address_;

@@ -83,7 +83,7 @@ void NodeCore::route(const Descriptor& message, const Pipe& pipe) {
   } else if (removed_.contains(greeting->service)) {
     Answer{.verdict = Answer::Verdict::refused, .detail = "it has closed the group"}.send(pipe);
   } else {
-    Answer{.verdict = Answer::Verdict::later}.send(pipe);
+    Answer{.verdict = Answer::Verdict::later, .detail = "it has no such service"}.send(pipe);
   }
 }
 

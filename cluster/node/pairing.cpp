@@ -38,7 +38,11 @@ void Pairing::on_answer(const Result<Descriptor>& message) {
   } else if (answer->verdict == Answer::Verdict::refused) {
     finish(
         failure(Code::unreachable, "the node at {} refused: {}", address, escape(answer->detail)));
+  } else if (answer->verdict == Answer::Verdict::later && Clock::now() >= terms_.give_up_at) {
+    finish(failure(Code::unreachable, "the node at {} is not ready: {}", address,
+                   escape(answer->detail)));
   } else if (answer->verdict == Answer::Verdict::later) {
+    put_off_ = true;
     pipe_ = {};
     executor_.post(
         [owner = weak_from_this()](const Status& status) {

@@ -19,6 +19,8 @@ class Pairing : public std::enable_shared_from_this<Pairing> {
     /// What the peer's welcome must have.
     Key proof{};
     bool precedence = false;
+    /// How long the peer may go on answering "later".
+    TimePoint give_up_at = never;
   };
   using Done = std::function<void(Result<Pipe>)>;
 
@@ -33,6 +35,8 @@ class Pairing : public std::enable_shared_from_this<Pairing> {
 
   /// Whether to welcome the peer's own dial, and give this one up.
   [[nodiscard]] bool yields() const noexcept { return !terms_.precedence || !pipe_; }
+  /// Whether the peer has answered, but only with "later".
+  [[nodiscard]] bool was_put_off() const noexcept { return put_off_; }
 
  private:
   void connect();
@@ -45,6 +49,7 @@ class Pairing : public std::enable_shared_from_this<Pairing> {
   /// Empty between tries.
   Pipe pipe_;
   std::chrono::milliseconds pause_{2};
+  bool put_off_ = false;
 };
 
 }  // namespace tensorwire::cluster

@@ -70,4 +70,10 @@ Status Executor::adopt(const Pipe& pipe) const try {
   return detail::out_of_memory();
 }
 
+bool Executor::has_unread(const Pipe& pipe) const noexcept {
+  const detail::PipeHandle* asked = detail::Access::handle(pipe);
+  return detail::is_usable(handle_) && detail::is_usable(asked) &&
+         asked->context() == handle_->context() && asked->core().has_messages();
+}
+
 }  // namespace tensorwire

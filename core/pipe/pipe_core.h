@@ -26,9 +26,8 @@ class PipeCore final : public Selectable, private Poller, private SessionHost {
   void forget(const RegionMemory& region) noexcept override;
   void expose(const TokenFields& token, Piece memory, bool writable) noexcept;
   [[nodiscard]] std::vector<PendingCall> pending() const;
-  [[nodiscard]] bool is_ready() const noexcept override {
-    return ended_ || session_.has_messages();
-  }
+  [[nodiscard]] bool has_messages() const noexcept { return session_.has_messages(); }
+  [[nodiscard]] bool is_ready() const noexcept override { return ended_ || has_messages(); }
   void note_shown() noexcept override { session_.note_shown(); }
 
   /// As `Session::write_at_once`. The first write of a round of callbacks leaves at once, in case

@@ -70,6 +70,8 @@ class TENSORWIRE_API Executor {
 
   /// Makes the pipe's callbacks run as tasks do. Call it while none of them is pending.
   Status adopt(const Pipe& pipe) const;
+  /// For tasks alone: whether a pipe of this context holds messages that can still be read.
+  [[nodiscard]] bool has_unread(const Pipe& pipe) const noexcept;
 
  private:
   friend struct detail::Access;

@@ -74,6 +74,7 @@ struct GroupCall {
   ReduceOp op = ReduceOp::sum;
   /// The root; or the other rank of a `send` or a `recv`.
   int rank = 0;
+  /// For a collective, any number from 0 to 32,767, on which the ranks must agree.
   int tag = 0;
 };
 
@@ -188,6 +189,8 @@ class TENSORWIRE_API Group {
             const CallOptions& options = {}) const;
   Result<int> recv(Buffer output, int from, int tag, const CallOptions& options = {}) const;
 
+  /// Whether a call's arguments would be accepted. It starts nothing.
+  Status check(const GroupCall& call) const;
   /// Any of those, by its description.
   void run(const GroupCall& call, Callback<Status> callback, const CallOptions& options = {}) const;
   Status run(const GroupCall& call, const CallOptions& options = {}) const;

@@ -43,7 +43,8 @@ class TENSORWIRE_API Node {
 
   /// Gives the pipe to a peer, which is the same at both ends even if they dial at once. It waits
   /// for a peer whose address is unknown to dial. With a deadline, a peer that does not answer is
-  /// tried until then; without one, it is tried once.
+  /// tried until then; without one, it is tried once. A pipe that the peer has closed is given
+  /// until its last messages have been read, or it is closed here too.
   void pipe(std::string_view peer, Callback<Result<Pipe>> callback,
             const CallOptions& options = {}) const;
   Result<Pipe> pipe(std::string_view peer, const CallOptions& options = {}) const;

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <set>
+#include <numeric>
 
 #include "borrow.h"
 #include "pipe_end.h"
@@ -34,19 +34,20 @@ class GroupWork {
   [[nodiscard]] bool done() const noexcept { return parts.empty() || parts.back().done(); }
 
   /// Raises the first part's error that has one, or else that of the wait.
-  void wait(Deadline deadline) const {
+  void wait(Deadline deadline) {
     Status waited;
     const bool ended = done() || wait_in_slices(deadline, [&](Deadline until) {
                          waited = parts.back().wait({until});
                          return done() || waited.code() != Code::timed_out;
                        });
     check(ended && done() ? Status() : waited);
+    const std::vector<Array> freed = std::exchange(held, {});
     for (const Work& part : parts) {
       check(part.wait());
     }
   }
   /// For a blocking call, whose buffers must be free however it ends.
-  void finish() const {
+  void finish() {
     try {
       wait({});
     } catch (...) {
@@ -86,10 +87,18 @@ struct GroupEnd {
 
   void keep(const std::shared_ptr<GroupWork>& work) {
     if (under_way.size() >= sweep_at) {
-      std::erase_if(under_way, [](const auto& other) { return other->done(); });
-      sweep_at = 2 * under_way.size();
+      sweep();
     }
     under_way.push_back(work);
+  }
+  /// Freeing a tensor can let other threads in, so that comes last.
+  void sweep() {
+    const auto ended = std::partition(under_way.begin(), under_way.end(),
+                                      [](const auto& work) { return !work->done(); });
+    const std::vector freed(std::make_move_iterator(ended),
+                            std::make_move_iterator(under_way.end()));
+    under_way.erase(ended, under_way.end());
+    sweep_at = 2 * under_way.size();
   }
 };
 
@@ -143,23 +152,65 @@ void start_part(const Group& group, GroupWork& work, const GroupCall& call,
   work.parts.push_back(std::move(part));
 }
 
-/// One call for each tensor. A tensor that is given twice is reduced once.
+/// Which of the tensors a call writes to for the first time. A tensor that is given twice counts
+/// once.
+std::vector<bool> find_firsts(const std::vector<Array>& arrays) {
+  std::vector<std::size_t> order(arrays.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](std::size_t one, std::size_t other) {
+    return arrays[one].data < arrays[other].data;
+  });
+  std::vector<bool> firsts(arrays.size(), true);
+  const Array* last = nullptr;
+  for (const std::size_t index : order) {
+    const Array& array = arrays[index];
+    if (array.nbytes != 0 && last != nullptr && array.data < last->data + last->nbytes) {
+      if (array.data != last->data || array.nbytes != last->nbytes || array.dtype != last->dtype) {
+        refuse("the tensors of a reduction may be tied, but these overlap in part: " +
+               describe(*last) + " and " + describe(array));
+      }
+      firsts[index] = false;
+    } else if (array.nbytes != 0) {
+      last = &array;
+    }
+  }
+  return firsts;
+}
+
+/// One call for each tensor. Their tag is a hash of the count, the names and the ties, so that
+/// ranks whose containers differ disagree at once.
 void start_in_place(const Group& group, GroupWork& work, GroupCall call, nb::handle tensors,
                     const CallOptions& options) {
   const bool is_root = call.rank == group.rank();
   const bool written = call.kind == Kind::all_reduce || is_root == (call.kind == Kind::reduce);
-  work.held = borrow_all(tensors, written ? Use::fill : Use::send).arrays;
-  std::set<std::pair<const std::byte*, std::size_t>> seen;
-  for (const Array& array : work.held) {
-    const bool is_repeat = call.kind != Kind::broadcast && work.held.size() > 1 &&
-                           array.nbytes != 0 && !seen.emplace(array.data, array.nbytes).second;
-    if (!is_repeat) {
-      const Buffer buffer = buffer_in(array);
-      call.outputs = {&buffer, 1};
-      call.dtype = array.dtype;
-      start_part(group, work, call, options);
+  Batch batch = borrow_all(tensors, written ? Use::fill : Use::send);
+  const std::vector<Array>& arrays = work.held = std::move(batch.arrays);
+  const bool is_many = arrays.size() > 1;
+  const std::vector<bool> firsts =
+      is_many && call.kind != Kind::broadcast ? find_firsts(arrays) : std::vector<bool>();
+  Buffer buffer;
+  const auto for_each_part = [&](auto use) {
+    for (std::size_t index = 0; index < arrays.size(); ++index) {
+      if (firsts.empty() || firsts[index]) {
+        buffer = buffer_in(arrays[index]);
+        call.outputs = {&buffer, 1};
+        call.dtype = arrays[index].dtype;
+        use();
+      }
     }
+  };
+  if (is_many || batch.keyed) {
+    std::uint32_t hash = 0x811c9dc5;  // FNV-1a.
+    for (std::size_t index = 0; index < arrays.size(); ++index) {
+      for (const char letter : (batch.keyed ? arrays[index].name : "") +
+                                   (firsts.empty() || firsts[index] ? ',' : '=')) {
+        hash = (hash ^ static_cast<unsigned char>(letter)) * 0x01000193;
+      }
+    }
+    call.tag = static_cast<int>(1 + hash % INT16_MAX);
+    for_each_part([&] { check(group.check(call)); });
   }
+  for_each_part([&] { start_part(group, work, call, options); });
 }
 
 void start_with_sides(const Group& group, GroupWork& work, GroupCall call, nb::handle inputs,
@@ -209,12 +260,12 @@ std::shared_ptr<GroupWork> start_call(GroupEnd& self, std::string_view kind, nb:
   const CallOptions options{deadline_after(timeout)};
   auto work = std::make_shared<GroupWork>();
   work->receives = call.kind == Kind::recv;
-  self.keep(work);
   if (call.kind != Kind::barrier && call.kind <= Kind::all_reduce) {
     start_in_place(self.group, *work, call, outputs, options);
   } else {
     start_with_sides(self.group, *work, call, inputs, outputs, options);
   }
+  self.keep(work);
   return work;
 }
 
@@ -283,8 +334,7 @@ void bind_groups(nb::module_& module) {
   nb::class_<GroupWork>(module, "GroupWork")
       .def("done", &GroupWork::done)
       .def(
-          "wait",
-          [](const GroupWork& self, Timeout seconds) { self.wait(deadline_after(seconds)); },
+          "wait", [](GroupWork& self, Timeout seconds) { self.wait(deadline_after(seconds)); },
           timeout)
       .def("finish", &GroupWork::finish)
       .def("start_wait",
@@ -330,7 +380,7 @@ void bind_groups(nb::module_& module) {
           [](GroupEnd& self, Timeout seconds) {
             const CallOptions options{deadline_after(seconds)};
             const Status status = without_gil([&] { return self.group.close(options); });
-            self.under_way.clear();
+            self.sweep();
             check(status);
           },
           timeout)

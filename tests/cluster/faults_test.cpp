@@ -205,6 +205,47 @@ TEST(Shrinking, LeavesOutWhomAnyCallerExcludes) {
   }
 }
 
+TEST(Shrinking, AgreesThoughRanksExcludeEachOtherOrThemselves) {
+  for (int round = 0; round < 12; ++round) {
+    std::array<std::vector<int>, 4> seen;
+    on_ranks(4, [&](Rank& rank) {
+      const int rival = round % 3 == 0 ? rank.number : 1 - rank.number;
+      const Result<Group> smaller = rank.group.shrink(std::vector<int>(rank.number < 2, rival));
+      if (smaller) {
+        seen.at(rank.number) = smaller->original_ranks();
+        EXPECT_TRUE(is_ok(smaller->barrier()));
+      } else {
+        EXPECT_TRUE(fails_with(smaller.status(), Code::cancelled, {"left out"}));
+      }
+    });
+    EXPECT_EQ(seen[2].size(), round % 3 == 0 ? 2 : 3);
+    for (int rank = 0; rank < 4; ++rank) {
+      EXPECT_EQ(seen.at(rank), std::count(seen[2].begin(), seen[2].end(), rank) != 0
+                                   ? seen[2]
+                                   : std::vector<int>());
+    }
+  }
+}
+
+TEST(Shrinking, EndsTheCallsUnderWay) {
+  on_ranks(3, [](Rank& rank) {
+    if (rank.number != 2) {
+      const Work stuck = rank.group.start({});
+      EXPECT_TRUE(is_ok(rank.group.shrink(std::array{2})->barrier()));
+      EXPECT_TRUE(fails_with(stuck.wait(patiently()), Code::cancelled, {"shrunk"}));
+    }
+  });
+}
+
+TEST(Subgroups, SayThatARankWhichHasNotMadeOneIsLateAndNotFrozen) {
+  on_ranks(2, [](Rank& rank) {
+    if (rank.number == 0) {
+      EXPECT_TRUE(fails_with(rank.group.subgroup(std::array{0, 1})->barrier(briefly()),
+                             Code::timed_out, {"rank 1 (r1) had not called it"}));
+    }
+  });
+}
+
 TEST(Shrinking, NamesWhomItWaitsForAndCanBeCalledAgain) {
   on_ranks(3, [](Rank& rank) {
     if (rank.number == 0) {

@@ -52,6 +52,37 @@ TEST(Nodes, DialAgainAfterAFailureFromEitherEnd) {
   EXPECT_TRUE(are_one_pipe(back, *first.pipe("second", patiently())));
 }
 
+TEST(Nodes, KeepTheLastMessagesOfAPeerThatClosedAndCameBack) {
+  Context context;
+  const Node server = *Node::open(context, {.name = "server"});
+  const auto visit = [&](std::string_view text) {
+    const Node worker = *Node::open(context, {.name = "worker"});
+    require(worker.add_peer("server", server.address()), "adding");
+    const Pipe pipe = *worker.pipe("server", patiently());
+    require(pipe.write({.metadata = text}, patiently()), "writing");
+    require(pipe.close(), "closing");
+  };
+  visit("first");
+  visit("second");
+  for (const std::string_view text : {"first", "second"}) {
+    EXPECT_EQ(server.pipe("worker", patiently())->read_into({})->metadata().text(), text);
+  }
+  EXPECT_TRUE(fails_with(server.pipe("worker", briefly()).status(), Code::timed_out));
+}
+
+TEST(Nodes, RefuseASecondPeerOfOneName) {
+  Context context;
+  const Node server = *Node::open(context, {.name = "server"});
+  const std::array twins{*Node::open(context, {.name = "twin"}),
+                         *Node::open(context, {.name = "twin"})};
+  for (const Node& twin : twins) {
+    ASSERT_TRUE(is_ok(twin.add_peer("server", server.address())));
+  }
+  ASSERT_TRUE(is_ok(twins[0].pipe("server").status()));
+  EXPECT_TRUE(fails_with(twins[1].pipe("server").status(), Code::unreachable,
+                         {"already has a peer named twin"}));
+}
+
 TEST(Nodes, WaitForAPeerThatIsNotThereYet) {
   Context context;
   const Node early = *Node::open(context, {.name = "early"});

@@ -1,5 +1,7 @@
 import asyncio
 import gc
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -98,6 +100,53 @@ def test_a_disagreement_is_named_and_shrink_makes_a_new_group():
         assert (part.rank, part.original_ranks, part.error) == (1 - group.rank, [1, 0], None)
         part.barrier()
         assert any(path.name == "shm" and path.active for path in part.paths(1 - part.rank))
+
+    on_ranks(2, body)
+
+
+def test_ranks_whose_containers_differ_disagree():
+    for first, second in (("ab", "ba"), ("ab", "a")):
+
+        def body(group, names=(first, second)):
+            with pytest.raises(tensorwire.InvalidArgumentError, match="disagree.*tag"):
+                group.all_reduce({name: np.ones(1) for name in names[group.rank]})
+
+        on_ranks(2, body)
+
+
+def test_a_list_that_is_refused_starts_nothing():
+    def body(group):
+        values = np.ones(4)
+        with pytest.raises(tensorwire.InvalidArgumentError, match="complex64"):
+            group.all_reduce([values, np.ones(1, np.complex64)], "max")
+        with pytest.raises(tensorwire.InvalidArgumentError, match="overlap in part"):
+            group.all_reduce([values, values[:2]])
+        group.barrier()
+        assert values.tolist() == [1.0] * 4
+
+    on_ranks(2, body)
+
+
+def test_threads_share_a_group_though_freeing_a_tensor_lets_others_in():
+    class Slow(np.ndarray):
+        def __del__(self):
+            time.sleep(0)
+
+    def body(group):
+        def exchange(tag):
+            for _ in range(200):
+                if group.rank == 0:
+                    group.send(np.ones(1).view(Slow), 1, tag, async_op=True)
+                else:
+                    group.recv(np.ones(1), 0, tag)
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(exchange, range(4)))
+        last = np.ones(1)
+        freed = weakref.ref(last)
+        group.all_reduce(last)
+        del last
+        assert freed() is None
 
     on_ranks(2, body)
 

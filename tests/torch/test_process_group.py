@@ -273,3 +273,57 @@ def test_mistakes_are_refused_and_a_forked_child_does_not_hang(worker):
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
     dist.barrier()
+
+
+@on_workers(2)
+def test_a_copy_back_is_unknown_to_autograd_and_never_waits_for_the_gil(worker):
+    rank = join(worker)
+    weight = torch.full((2, 3), float(rank)).t()
+    with torch.inference_mode():
+        frozen = weight.clone(memory_format=torch.preserve_format)
+    expanded = torch.full((1,), float(rank)).expand(4)
+    for tensor in (weight, frozen, expanded):
+        dist.broadcast(tensor, 1)
+        assert tensor.min() == 1
+    assert weight._version == 0
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        for _ in range(50):
+            work = dist.all_reduce(torch.ones(64, 64).t(), async_op=True)
+            while not work.is_completed():
+                work.get_future()
+
+
+@on_workers(2)
+def test_callbacks_of_one_group_may_wait_for_another(worker):
+    join(worker)
+    other = dist.new_group()
+    gate = torch.futures.Future()
+    held = [
+        dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: gate.wait())
+        for _ in range(4 * worker.rank)
+    ]
+    for _ in range(4 - len(held)):
+        time.sleep(0.05)
+        dist.all_reduce(torch.ones(1))
+    last = dist.all_reduce(torch.ones(1), group=other, async_op=True).get_future()
+    gate.set_result(last.wait()[0].item())
+    assert [future.wait() for future in held] == [2.0] * len(held)
+
+
+@on_workers(2)
+def test_the_timeout_of_a_receive_starts_when_it_is_waited_for(worker):
+    rank = join(worker)
+    brief = dist.new_group(timeout=timedelta(seconds=1))
+    if rank == 0:
+        signal_ = torch.zeros(1)
+        standing = dist.irecv(signal_, 1, group=brief)
+        dist.barrier()
+        standing.wait()
+        assert signal_.item() == 1
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            dist.recv(signal_, 1, group=brief)
+    else:
+        time.sleep(1.3)
+        dist.send(torch.ones(1), 0, group=brief)
+        dist.barrier()
+    dist.barrier()

@@ -64,6 +64,7 @@ tensorwire::CallOptions GroupBackend::bound(std::chrono::milliseconds timeout) c
 
 /// It leaves the group usable. Programs look for gloo's words in these errors.
 void GroupBackend::monitoredBarrier(const c10d::BarrierOptions& options, bool wait_for_all) {
+  runtime_.refuse_if_inherited();
   const int tag = -1 - static_cast<int>(monitored_barriers_++ % INT32_MAX);
   const std::chrono::milliseconds timeout =
       options.timeout != c10d::kUnsetTimeout ? options.timeout : timeout_.load();

@@ -94,6 +94,8 @@ class GroupBackend final : public c10d::Backend {
   const tensorwire::Group group_;
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<std::uint64_t> calls_ = 0;
+  /// The number of the last one that no future's callback made.
+  std::atomic<std::uint64_t> last_direct_call_ = 0;
   std::atomic<std::uint32_t> monitored_barriers_ = 0;
   std::mutex mutex_;
   tensorwire::Work last_collective_;

@@ -129,16 +129,39 @@ GroupBackend::Builder& GroupBackend::Builder::add(Kind kind, Side inputs, Side o
   return *this;
 }
 
+void GroupBackend::Builder::select(const Part& part) noexcept {
+  call_.kind = part.kind;
+  call_.dtype = part.dtype;
+  call_.inputs = part.inputs;
+  call_.outputs = part.outputs;
+}
+
+/// Ranks cannot see that two collectives of one shape have changed places, but one rank can see the
+/// race.
+void GroupBackend::Builder::note_order() {
+  const GroupWork* parent = GroupWork::completing();
+  if (parent == nullptr) {
+    backend_.last_direct_call_ = backend_.calls_ + 1;
+  } else if (parent->is_of(backend_.group_) &&
+             backend_.last_direct_call_ > parent->getSequencenumber()) {
+    TORCH_WARN_ONCE(
+        "tensorwire: a future's callback has started a collective while another thread was "
+        "starting them. Ranks may so pair the wrong tensors. In a DDP hook such as PowerSGD's, "
+        "wait for the future before returning it.");
+  }
+}
+
 GroupBackend::Handle GroupBackend::Builder::launch() {
-  TORCH_CHECK(!backend_.runtime_.inherited(),
-              "a forked child cannot use the process group that it inherited");
+  backend_.runtime_.refuse_if_inherited();
+  for (const Part& part : parts_.size() > 1 ? std::span(parts_) : std::span<Part>()) {
+    select(part);
+    const tensorwire::Status status = backend_.group_.check(call_);
+    TORCH_CHECK(status.ok(), "tensorwire: ", status.message());
+  }
   std::size_t bytes = 0;
   tensorwire::Work last;
   for (const Part& part : parts_) {
-    call_.kind = part.kind;
-    call_.dtype = part.dtype;
-    call_.inputs = part.inputs;
-    call_.outputs = part.outputs;
+    select(part);
     last = backend_.group_.start(call_, options_);
     if (last.refused()) {
       TORCH_CHECK(false, "tensorwire: ", last.wait().message());
@@ -151,6 +174,7 @@ GroupBackend::Handle GroupBackend::Builder::launch() {
   }
   const bool is_collective = !parts_.empty() && call_.kind < Kind::send;
   if (is_collective) {
+    note_order();
     const std::lock_guard lock(backend_.mutex_);
     backend_.last_collective_ = std::move(last);
   }

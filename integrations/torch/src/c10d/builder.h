@@ -28,14 +28,17 @@ class GroupBackend::Builder {
           Tensors results, std::chrono::milliseconds timeout)
       : backend_(backend),
         options_(backend.bound(timeout)),
-        work_(c10::make_intrusive<GroupWork>(backend.runtime_, backend.getRank(), type, title,
-                                             inputs, std::move(results))) {}
+        work_(c10::make_intrusive<GroupWork>(backend.runtime_, backend.group_, type, title, inputs,
+                                             std::move(results))) {}
 
   /// These three hold for every part.
   Builder& with_op(const c10d::ReduceOp& op);
   Builder& with_rank(std::int64_t rank);
+  /// As with gloo, the time-out of a `send` or a `recv` starts only when it is waited for.
   Builder& with_tag(int tag) {
     call_.tag = tag;
+    options_ = {};
+    work_->set_patience(backend_.timeout_);
     return *this;
   }
 
@@ -52,8 +55,11 @@ class GroupBackend::Builder {
     std::vector<tensorwire::Buffer> outputs;
   };
 
+  void select(const Part& part) noexcept;
+  void note_order();
+
   GroupBackend& backend_;
-  const tensorwire::CallOptions options_;
+  tensorwire::CallOptions options_;
   const c10::intrusive_ptr<GroupWork> work_;
   tensorwire::GroupCall call_;
   /// What `PREMUL_SUM` multiplies by.

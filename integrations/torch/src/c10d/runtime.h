@@ -1,12 +1,9 @@
 #pragma once
 
-#include <c10/core/thread_pool.h>
+#include <c10/util/Exception.h>
 #include <unistd.h>
 
-#include <array>
-#include <memory>
-#include <mutex>
-
+#include "completers.h"
 #include "tensorwire/context.h"
 
 namespace tensorwire_torch {
@@ -20,44 +17,23 @@ class Runtime {
   tensorwire::Context& context() noexcept { return context_; }
   [[nodiscard]] bool inherited() const noexcept { return process_ != ::getpid(); }
 
-  /// The threads that complete the futures which this thread asks for. A future's callback may
-  /// start a collective and wait for its future, so those of each depth have their own.
-  c10::ThreadPool& completers() {
-    const std::lock_guard lock(mutex_);
-    std::size_t depth = 0;
-    for (std::size_t outer = 0; outer + 1 < pools_.size() && pools_[outer] != nullptr; ++outer) {
-      depth = pools_[outer]->inThreadPool() ? outer + 1 : depth;
-    }
-    if (pools_[depth] == nullptr) {
-      pools_[depth] = std::make_unique<c10::ThreadPool>(threads_per_depth);
-    }
-    return *pools_[depth];
+  void refuse_if_inherited() const {
+    TORCH_CHECK(!inherited(), "a forked child cannot use the process group that it inherited");
   }
+  Completers& completers() noexcept { return completers_; }
 
   /// For the interpreter's exit. Every call ends, and every future's callbacks run.
   void close() {
-    if (inherited()) {
-      return;
-    }
-    context_.close();
-    for (const std::unique_ptr<c10::ThreadPool>& slot : pools_) {
-      std::unique_lock lock(mutex_);
-      c10::ThreadPool* pool = slot.get();
-      lock.unlock();
-      if (pool != nullptr) {
-        pool->waitWorkComplete();
-      }
+    if (!inherited()) {
+      context_.close();
+      completers_.wait_until_idle();
     }
   }
 
  private:
-  /// As many as a gloo group has.
-  static constexpr int threads_per_depth = 2;
-
   const pid_t process_ = ::getpid();
   tensorwire::Context context_;
-  std::mutex mutex_;
-  std::array<std::unique_ptr<c10::ThreadPool>, 8> pools_;
+  Completers completers_;
 };
 
 }  // namespace tensorwire_torch

@@ -67,7 +67,15 @@ tensorwire::Buffer Staging::in_place(const at::Tensor& tensor, bool written) {
 }
 
 void Staging::copy_back() const {
-  for (const auto& [output, stand_in] : copies_) {
+  // As bytes that land in place, this is unknown to autograd.
+  const at::AutoDispatchBelowADInplaceOrView unseen;
+  for (auto [output, stand_in] : copies_) {
+    for (std::int64_t dim = 0; dim < output.dim(); ++dim) {
+      if (output.stride(dim) == 0 && output.size(dim) > 1) {
+        output = output.narrow(dim, 0, 1);
+        stand_in = stand_in.narrow(dim, 0, 1);
+      }
+    }
     output.copy_(stand_in);
   }
 }

@@ -1,14 +1,26 @@
 #include "work.h"
 
 namespace tensorwire_torch {
+namespace {
+
+thread_local const GroupWork* being_completed = nullptr;
+
+}  // namespace
 
 void check_status(const tensorwire::Status& status) {
   TORCH_CHECK_WITH(DistBackendError, status.ok(), "tensorwire: ", status.message());
 }
 
-GroupWork::GroupWork(Runtime& runtime, int rank, c10d::OpType type, const char* title,
-                     const std::vector<at::Tensor>& inputs, std::vector<at::Tensor> results)
-    : c10d::Work(rank, type, title, inputs), runtime_(runtime), results_(std::move(results)) {}
+GroupWork::GroupWork(Runtime& runtime, const tensorwire::Group& group, c10d::OpType type,
+                     const char* title, const std::vector<at::Tensor>& inputs,
+                     std::vector<at::Tensor> results)
+    : c10d::Work(group.rank(), type, title, inputs),
+      runtime_(runtime),
+      group_(group),
+      origin_(&group),
+      results_(std::move(results)) {}
+
+const GroupWork* GroupWork::completing() noexcept { return being_completed; }
 
 /// A call goes on though nobody holds its work. Freeing a tensor may need the GIL, for which the
 /// library's thread must not wait.
@@ -18,8 +30,10 @@ GroupWork::~GroupWork() {
   }
   try {
     parts_.back().wait(
-        [&pool = runtime_.completers(), staging = std::make_shared<Staging>(staging_)](
-            const tensorwire::Status&) mutable { pool.run([staging = std::move(staging)] {}); });
+        [&pool = runtime_.completers(), group = group_,
+         staging = std::make_shared<Staging>(staging_)](const tensorwire::Status&) mutable {
+          pool.run([staging = std::move(staging)] {});
+        });
   } catch (const std::exception&) {
     abort();
     static_cast<void>(parts_.back().wait());
@@ -42,20 +56,27 @@ void GroupWork::settle_in_background() {
     return;
   }
   auto self = c10::intrusive_ptr<GroupWork>::unsafe_reclaim_from_nonowning(this);
-  c10::ThreadPool& pool = runtime_.completers();
+  const auto hand_over = [&pool = runtime_.completers()](c10::intrusive_ptr<GroupWork> work) {
+    pool.run([work = std::move(work)] {
+      being_completed = work.get();
+      work->settle();
+      being_completed = nullptr;
+    });
+  };
   if (parts_are_done()) {
-    return pool.run([self = std::move(self)] { self->settle(); });
+    return hand_over(std::move(self));
   }
-  parts_.back().wait([self = std::move(self), &pool](const tensorwire::Status&) mutable {
-    pool.run([self = std::move(self)] { self->settle(); });
+  parts_.back().wait([self = std::move(self), hand_over](const tensorwire::Status&) mutable {
+    hand_over(std::move(self));
   });
 }
 
 void GroupWork::settle() {
   std::unique_lock lock(settling_);
-  if (std::exchange(settled_, true)) {
+  if (std::exchange(claimed_, true)) {
     return;
   }
+  lock.unlock();
   try {
     for (const tensorwire::Work& part : parts_) {
       check_status(part.wait());
@@ -72,6 +93,8 @@ void GroupWork::settle() {
   } catch (const std::exception&) {
     finish(std::current_exception());
   }
+  lock.lock();
+  settled_ = true;
   const c10::intrusive_ptr<c10::ivalue::Future> future = future_;
   lock.unlock();
   if (future) {
@@ -100,9 +123,16 @@ std::exception_ptr GroupWork::exception() const {
 
 bool GroupWork::wait(std::chrono::milliseconds timeout) {
   if (!parts_are_done()) {
+    runtime_.refuse_if_inherited();
+    const std::chrono::milliseconds limit = timeout != kNoTimeout ? timeout : patience_;
     const tensorwire::Status status =
-        parts_.back().wait({timeout == kNoTimeout ? tensorwire::Deadline() : timeout});
-    if (!parts_are_done()) {
+        parts_.back().wait({limit == kNoTimeout ? tensorwire::Deadline() : limit});
+    if (!parts_are_done() && timeout == kNoTimeout) {
+      abort();
+      if (parts_.back().wait().code() == tensorwire::Code::cancelled) {
+        check_status(status);
+      }
+    } else if (!parts_are_done()) {
       check_status(status);
     }
   }
@@ -128,10 +158,15 @@ std::vector<at::Tensor> GroupWork::result() {
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> GroupWork::getFuture() {
-  const std::lock_guard lock(settling_);
+  std::unique_lock lock(settling_);
   if (!future_) {
     future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-    settled_ ? complete(*future_) : settle_in_background();
+    if (settled_) {
+      lock.unlock();
+      complete(*future_);
+    } else {
+      settle_in_background();
+    }
   }
   return future_;
 }
