@@ -20,4 +20,7 @@ library_sources += files(
   'node/pairing.cpp',
   'schedule/reduction.cpp',
   'schedule/schedule.cpp',
+  'ticket/fetcher.cpp',
+  'ticket/publisher.cpp',
+  'ticket/ticket_calls.cpp',
 )

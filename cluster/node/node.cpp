@@ -1,27 +1,21 @@
 #include "tensorwire/node.h"
 
 #include "cluster/base/errors.h"
-#include "cluster/node/named_peers.h"
+#include "cluster/node/node_handle.h"
 
 namespace tensorwire {
 namespace cluster {
 
-/// What the copies of one `Node` share.
-class NodeHandle : public NodeOwner {
- public:
-  explicit NodeHandle(std::shared_ptr<NodeCore> node)
-      : NodeOwner(std::move(node)), peers(std::make_shared<NamedPeers>(*core())) {}
+namespace {
 
-  [[nodiscard]] Callback<Completion> find(std::string_view name, const std::shared_ptr<Pipe>& pipe,
-                                          const CallOptions& options) const {
-    return [peers = peers, name = std::string(name), pipe, options](Completion completion) {
-      peers->find(name, pipe, std::move(completion), options);
-    };
-  }
+Callback<Completion> finding(const NodeHandle& node, std::string_view name,
+                             const std::shared_ptr<Pipe>& pipe, const CallOptions& options) {
+  return [peers = node.peers, name = std::string(name), pipe, options](Completion completion) {
+    peers->find(name, pipe, std::move(completion), options);
+  };
+}
 
-  const std::shared_ptr<NamedPeers> peers;
-};
-
+}  // namespace
 }  // namespace cluster
 
 Result<Node> Node::open(Context& context, const NodeOptions& options) try {
@@ -30,8 +24,11 @@ Result<Node> Node::open(Context& context, const NodeOptions& options) try {
     return core.status();
   }
   auto handle = std::make_shared<cluster::NodeHandle>(*core);
-  (*core)->executor().post([core = *core, peers = handle->peers](const Status&) {
+  (*core)->executor().post([core = *core, peers = handle->peers, publisher = handle->publisher,
+                            fetcher = handle->fetcher](const Status&) {
     core->add(cluster::NamedPeers::id, peers);
+    core->add(cluster::Ticket::service(), publisher);
+    core->add(cluster::derive({}, "fetches"), fetcher);
     core->start();
   });
   return Node(std::move(handle));
@@ -56,8 +53,8 @@ std::vector<std::string> Node::peers() const {
 void Node::pipe(std::string_view peer, Callback<Result<Pipe>> callback,
                 const CallOptions& options) const {
   const auto pipe = std::make_shared<Pipe>();
-  (handle_ ? handle_->core()->executor() : Executor())
-      .run(handle_ ? handle_->find(peer, pipe, options) : nullptr,
+  cluster::executor_of(handle_.get())
+      .run(handle_ ? cluster::finding(*handle_, peer, pipe, options) : nullptr,
            [pipe, callback = std::move(callback)](const Status& status) mutable {
              callback(status ? Result<Pipe>(std::move(*pipe)) : Result<Pipe>(status));
            });
@@ -68,7 +65,8 @@ Result<Pipe> Node::pipe(std::string_view peer, const CallOptions& options) const
     return cluster::empty("Node");
   }
   const auto pipe = std::make_shared<Pipe>();
-  const Status status = handle_->core()->executor().run(handle_->find(peer, pipe, options));
+  const Status status =
+      handle_->core()->executor().run(cluster::finding(*handle_, peer, pipe, options));
   return status ? Result<Pipe>(std::move(*pipe)) : Result<Pipe>(status);
 } catch (const std::bad_alloc&) {
   return cluster::no_memory();

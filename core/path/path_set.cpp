@@ -289,7 +289,12 @@ void PathSet::fetch(std::span<Transfer> targets) noexcept {
       return other.channel != first.channel || other.device.type != first.device.type;
     });
     Channel* by = channel(first.channel);
-    if (first.device.type == DeviceType::cpu || (by != nullptr && by->traits.for_devices)) {
+    if (first.channel == PathId::tied) {
+      // It has a buffer of its own here, so the peer must offer it after all.
+      for (Transfer& target : std::span(targets.begin(), end)) {
+        target.owner->fetched(target, Status(Code::discarded, {}));
+      }
+    } else if (first.device.type == DeviceType::cpu || (by != nullptr && by->traits.for_devices)) {
       by->fetch({targets.begin(), end});
     } else {
       devices_->land({targets.begin(), end});
@@ -333,6 +338,9 @@ bool PathSet::is_ready(Batch& batch) {
 }
 
 bool PathSet::note_passed_on(PathId from, std::string_view why) {
+  if (from == PathId::tied) {
+    return false;
+  }
   std::string& remark = find(from)->remark_;
   if (why.empty() || remark == why) {
     return false;

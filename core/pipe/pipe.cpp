@@ -235,6 +235,12 @@ Given block(PipeHandle* handle, const CallOptions& options, const Described& cal
 
 using namespace detail;
 
+Status check_message(const Message& message) noexcept {
+  Status fault;
+  static_cast<void>(Outline(message, &fault));
+  return fault;
+}
+
 void Pipe::wait_connected(Callback<Status> callback, const CallOptions& options) const {
   post(handle_.get(), callback, options, PlainCall<OpKind::wait_connected>{});
 }
@@ -308,6 +314,18 @@ std::optional<Status> Pipe::read_or_detach(std::span<const Buffer> buffers, Dead
   outcome.rest = &rest;
   detail::wait(pipe, entry, {}, call, outcome);
   return outcome.rest != nullptr ? std::optional(std::move(outcome.status)) : std::nullopt;
+}
+
+bool Pipe::try_write(const Message& message) const noexcept {
+  if (!is_usable(handle_) || Loop::in_callback() != nullptr) [[unlikely]] {
+    return false;
+  }
+  const WriteCall call{Outline(message)};
+  const Entry entry(handle_->core(), true);
+  Descriptor none;
+  const bool written = entry.may_end_at_once({}) && call.at_once(handle_->core(), none, true);
+  written ? entry.leave_unblocked(true) : entry.leave();
+  return written;
 }
 
 void Pipe::discard(Callback<Status> callback) const {

@@ -33,6 +33,9 @@ struct Access {
                                               Deadline until, Callback<Status> rest) {
     return pipe.read_or_detach(buffers, until, std::move(rest));
   }
+  static bool try_write(const Pipe& pipe, const Message& message) noexcept {
+    return pipe.try_write(message);
+  }
   static Listener listener(std::shared_ptr<ListenerHandle> handle) noexcept {
     return Listener(std::move(handle));
   }

@@ -59,6 +59,9 @@ void Write::fill(const Outline& outline) {
   bytes = outline.tensor_bytes;
   pieces.reserve(outline.message.tensors.size());
   for (const Tensor& tensor : outline.message.tensors) {
+    if (tensor.tied_to) {
+      ties.push_back({static_cast<std::uint32_t>(pieces.size()), *tensor.tied_to});
+    }
     if (outline.uses_devices) {
       on_device = on_device || tensor.device != Device{};
       note_target(pieces.size(), tensor.target.value_or(Device{}));
@@ -82,6 +85,7 @@ void Write::note_target(std::size_t index, Device target) {
 void Write::recycle(Resources& resources) noexcept {
   reset();
   head.reset(kept_bytes);
+  empty(ties);
   moved_at_peer = 0;
   resumed = withdrawn = promised = false;
   resources.writes.give_back(*this);

@@ -82,6 +82,7 @@ struct Write final : Operation {
 
   /// Its frame, up to the inline bytes.
   ByteBuffer head;
+  std::vector<Tie> ties;
   /// The credit that it has taken.
   std::uint64_t cost = 0;
   std::uint64_t moved_at_peer = 0;

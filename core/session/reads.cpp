@@ -51,7 +51,11 @@ bool Reads::begin(Read& read, DescriptorData& message, bool arriving) noexcept {
   read.inline_bytes = message.inline_bytes;
   list_of(read).add(read);
   for (std::size_t index = 0; index < message.routes.size(); ++index) {
-    if (const Route& route = message.routes[index]; route.channel != PathId::inlined) {
+    const Route& route = message.routes[index];
+    if (route.channel == PathId::tied &&
+        read.pieces[index].data == read.pieces[*message.tensors[index].tied_to].data) {
+      read.pieces[index].length = 0;
+    } else if (route.channel != PathId::inlined) {
       read.transfers.push_back({read.pieces[index], &read, static_cast<std::uint32_t>(index),
                                 route.channel, 0, route.offer, 0, this});
     }

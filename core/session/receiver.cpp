@@ -60,7 +60,7 @@ void Receiver::read_inline_bytes() {
 
 bool Receiver::check_routes(const DescriptorData& message) {
   for (std::size_t index = 0; index < message.routes.size(); ++index) {
-    if (!message.is_inline(index) &&
+    if (!message.is_inline(index) && message.routes[index].channel != PathId::tied &&
         !connection_.paths.check(message.routes[index], message.tensors[index].length)) {
       connection_.fault.breach("message {}: tensor {} has a bad route, by path {}", next_id_, index,
                                index_of(message.routes[index].channel));

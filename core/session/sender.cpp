@@ -77,6 +77,9 @@ bool Sender::is_ready(Write& write) {
 void Sender::stage(Write& write) {
   TENSORWIRE_ASSERT(staged_ == nullptr && connection_.output.idle());
   const bool is_put = write.kind == OpKind::put;
+  if (!write.ties.empty()) [[unlikely]] {
+    put_ties(write);
+  }
   if (write.kind == OpKind::set_device_map || !write.status || !route(write)) [[unlikely]] {
     release_offers(write);
     list_of(write).end_call(write);
@@ -87,6 +90,7 @@ void Sender::stage(Write& write) {
   const FrameHeader header =
       header_of(static_cast<std::uint16_t>((routed ? message_flag::routed : 0) |
                                            (is_put ? message_flag::put : 0) |
+                                           (write.ties.empty() ? 0 : message_flag::tied) |
                                            (acknowledged ? message_flag::acknowledged : 0)),
                 write.head.size() - sizeof(FrameHeader), write.inline_bytes, write.pieces.size());
   std::memcpy(write.head.data(), &header, sizeof header);
@@ -110,6 +114,17 @@ void Sender::stage(Write& write) {
       connection_.output.add(write.pieces[index].data, write.pieces[index].length);
     }
   }
+}
+
+/// Drops them if the peer knows none, or the descriptor has no room.
+void Sender::put_ties(Write& write) const {
+  const Bytes ties(write.ties.data(), write.ties.size() * sizeof(Tie));
+  if (!connection_.has(feature::ties) ||
+      write.head.size() + ties.size() > limits::max_descriptor_bytes) {
+    return write.ties.clear();
+  }
+  write.head.put(static_cast<std::uint32_t>(write.ties.size()));
+  write.head.append(ties);
 }
 
 /// Chooses a channel for each tensor. Routes are appended only if one is not inline.
@@ -141,7 +156,10 @@ bool Sender::route(Write& write) {
     }
     Transfer& transfer =
         write.transfers.emplace_back(Transfer{piece, &write, static_cast<std::uint32_t>(index)});
-    if (!offer(transfer, write.head)) {
+    if (std::ranges::binary_search(write.ties, index, {}, &Tie::tensor)) {
+      write.head.put(transfer.channel = PathId::tied);
+      write.head.put(std::uint8_t{0});
+    } else if (!offer(transfer, write.head)) {
       write.status = connection_.fault.describe(
           Code::unreachable, fmt::format("no permitted channel can carry tensor {}, of {} bytes{}",
                                          index, piece.length, paths.explain_channels()));
@@ -228,7 +246,11 @@ void Sender::withdraw(Write& write) {
   Withdrawal result = Withdrawal::too_late;
   write.withdrawn = true;
   for (Transfer& source : offered ? write.transfers : std::span<Transfer>()) {
-    if (const Channel* channel = connection_.paths.channel(source.channel); channel == nullptr) {
+    if (source.channel == PathId::tied) {
+      // The peer may have no need of it, or be about to ask for it.
+      result = std::max(result, Withdrawal::unsure);
+    } else if (const Channel* channel = connection_.paths.channel(source.channel);
+               channel == nullptr) {
       result = Withdrawal::certain;
     } else if (channel->traits.withdraws_messages) {
       Revocable& offering = *connection_.paths.revocable(source.channel);
@@ -329,7 +351,7 @@ void Sender::on_reroute(const FrameHeader& header, Bytes body) {
   transfer->tried |= mask_of(failed);
   ByteBuffer route;
   if (is_offered) {
-    if (header.flags == passed_on_flag) {
+    if (header.flags == passed_on_flag || failed == PathId::tied) {
       connection_.paths.note_passed_on(failed, reason_text(reader.rest()));
     } else {
       connection_.paths.note_fallback(failed, "at the peer: " + reason_text(reader.rest()));
@@ -352,7 +374,8 @@ void Sender::tick() noexcept {
   for (const auto& [id, write] : unanswered_) {
     std::uint64_t rest = write->moved_at_peer;
     for (Transfer& transfer : write->call != nullptr ? write->transfers : std::span<Transfer>()) {
-      const std::size_t moved = std::min<std::uint64_t>(rest, transfer.length);
+      const std::size_t moved =
+          transfer.channel != PathId::tied ? std::min<std::uint64_t>(rest, transfer.length) : 0;
       connection_.progress.count(*write, transfer, transfer.channel != PathId::none ? moved : 0);
       rest -= moved;
     }

@@ -19,8 +19,9 @@ class Sender {
   /// no operation.
   bool write_at_once(const Outline& outline) {
     const std::uint64_t length = outline.head_bytes + outline.tensor_bytes;
-    if (length > max_inline_from_region || outline.uses_devices || !writes_.live.empty() ||
-        !puts_.empty() || spent_ >= window_ || !connection_.paths.usable(PathId::inlined)) {
+    if (length > max_inline_from_region || outline.uses_devices || outline.has_ties ||
+        !writes_.live.empty() || !puts_.empty() || spent_ >= window_ ||
+        !connection_.paths.usable(PathId::inlined)) {
       return false;
     }
     ByteCursor frame{connection_.output.claim(sizeof(FrameHeader) + length)};
@@ -104,6 +105,7 @@ class Sender {
   }
 
   bool is_ready(Write& write);
+  void put_ties(Write& write) const;
   bool route(Write& write);
   bool offer(Transfer& source, ByteBuffer& to);
   void release(Transfer& source);

@@ -54,6 +54,19 @@ std::string get_fields(std::uint8_t fields, ByteReader& reader, DescriptorData& 
                      : "its record is cut short";
 }
 
+bool get_ties(ByteReader& reader, std::span<TensorInfo> tensors) {
+  std::uint32_t last = 0;
+  for (auto count = reader.get<std::uint32_t>(); count != 0; --count) {
+    const auto [tensor, first] = reader.get<Tie>();
+    if (tensor <= std::exchange(last, tensor) || tensor >= tensors.size() || first >= tensor ||
+        tensors[first].tied_to || tensors[first].length != tensors[tensor].length) {
+      return false;
+    }
+    tensors[tensor].tied_to = first;
+  }
+  return true;
+}
+
 std::string get_routes(ByteReader& reader, DescriptorData& message, std::uint64_t& inline_bytes) {
   message.routes.reserve(message.tensors.size());
   inline_bytes = 0;
@@ -63,6 +76,8 @@ std::string get_routes(ByteReader& reader, DescriptorData& message, std::uint64_
       inline_bytes += tensor.length;
     } else if (tensor.length == 0) {
       return "an empty tensor is not inline";
+    } else if (route.channel == PathId::tied && (!tensor.tied_to || !route.offer.empty())) {
+      return "a tensor that has no tie is routed by one";
     }
   }
   return message.acknowledged ? "" : "it has routes but waits for no answer";
@@ -108,6 +123,10 @@ std::string decode_message(const FrameHeader& header, DescriptorData& message) {
         return fmt::format("tensor {}: {}", index, fault);
       }
     }
+  }
+  if ((header.flags & message_flag::tied) != 0 &&
+      ((header.flags & message_flag::put) != 0 || !get_ties(reader, message.tensors))) {
+    return "its ties are malformed";
   }
   if ((header.flags & message_flag::routed) != 0) {
     if (message.head.size() - reader.left() > limits::max_descriptor_bytes) {

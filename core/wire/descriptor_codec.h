@@ -12,8 +12,7 @@ inline bool is_admissible(const FrameHeader& header) noexcept {
   const std::size_t head = head_bytes_of(header);
   const std::size_t tensors = tensor_count_of(header);
   const std::size_t routes = (header.flags & message_flag::routed) != 0 ? tensors : 0;
-  return header.flags <= (message_flag::routed | message_flag::acknowledged | message_flag::put) &&
-         tensors <= limits::max_tensors &&
+  return header.flags <= message_flag::all && tensors <= limits::max_tensors &&
          head >= sizeof(std::uint32_t) + tensors * min_record_bytes &&
          head <= limits::max_descriptor_bytes + routes * max_route_bytes && head <= header.length &&
          header.length - head <= limits::max_inline_message_bytes;

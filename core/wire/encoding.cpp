@@ -99,6 +99,15 @@ Status measure(Outline& outline, std::size_t first) {
     if (Status fault = check_fields(tensor, index); !fault) {
       return fault;
     }
+    if (const std::optional<std::uint32_t> to = tensor.tied_to) {
+      if (*to >= index || tensors[*to].tied_to || tensors[*to].data != tensor.data ||
+          tensors[*to].length != tensor.length || tensors[*to].device != tensor.device) {
+        return error(Code::invalid_argument,
+                     "tensor {} is tied to tensor {}, which is not the first of the same memory",
+                     index, *to);
+      }
+      outline.has_ties = true;
+    }
     outline.uses_devices |=
         tensor.device != Device{} || tensor.target.value_or(Device{}) != Device{};
     outline.tensor_bytes += tensor.length;

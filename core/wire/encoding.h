@@ -48,7 +48,7 @@ class Outline {
     }
     for (const Tensor& tensor : of.tensors) {
       if (!is_plain_host_memory(tensor) || !tensor.name.empty() || tensor.dtype || tensor.shape ||
-          tensor.target || tensor.length > max_message_bytes - tensor_bytes) {
+          tensor.target || tensor.tied_to || tensor.length > max_message_bytes - tensor_bytes) {
         measure_rest(static_cast<std::size_t>(&tensor - of.tensors.data()), fault);
         return;
       }
@@ -79,6 +79,7 @@ class Outline {
   bool has_fields = false;
   /// A tensor lies on a GPU, or targets one.
   bool uses_devices = false;
+  bool has_ties = false;
 
  private:
   /// Goes on from the first tensor that has fields, or a fault.

@@ -35,6 +35,8 @@ enum class PathId : std::uint8_t {
   gpudirect = 16,
   cuda_staged = 17,
   lanes = 18,
+  /// In a route: the bytes are those of the tensor that it is tied to.
+  tied = 19,
   none = 31,
 };
 
@@ -88,8 +90,10 @@ inline constexpr Features gpu_mapping = 1U << 4;
 /// Over RDMA: tensors have queue pairs of their own, keys are asked for, and any two ports may
 /// join.
 inline constexpr Features rdma_keys = 1U << 5;
+/// A message may say which of its tensors are the same memory.
+inline constexpr Features ties = 1U << 6;
 inline constexpr Features all =
-    receipts | withdrawal | put_credit | progress | gpu_mapping | rdma_keys;
+    receipts | withdrawal | put_credit | progress | gpu_mapping | rdma_keys | ties;
 }  // namespace feature
 
 struct FrameHeader {
@@ -135,7 +139,15 @@ inline constexpr std::uint16_t routed = 1U << 0;
 inline constexpr std::uint16_t acknowledged = 1U << 1;
 /// It is a put. Its metadata is the token, and an offset for each tensor.
 inline constexpr std::uint16_t put = 1U << 2;
+/// A count and that many `Tie`s follow the records, ahead of any routes.
+inline constexpr std::uint16_t tied = 1U << 3;
+inline constexpr std::uint16_t all = routed | acknowledged | put | tied;
 }  // namespace message_flag
+
+struct Tie {
+  std::uint32_t tensor = 0;
+  std::uint32_t first = 0;
+};
 
 inline constexpr std::uint16_t no_flags = 0;
 /// On a `beat` frame: its sender is alive, and holds all that the other end has sent.

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "tensorwire/export.h"
+#include "tensorwire/status.h"
 #include "tensorwire/tensor.h"
 
 namespace tensorwire {
@@ -58,6 +59,9 @@ struct Message {
   Bytes metadata{};
   std::span<const Tensor> tensors{};
 };
+
+/// Success, or why no pipe would take the message. It does not look at devices.
+TENSORWIRE_API Status check_message(const Message& message) noexcept;
 
 /// A received message without its tensors' bytes. Immutable and cheap to copy. Its views are
 /// valid as long as any copy lives, whatever becomes of the pipe or the context.

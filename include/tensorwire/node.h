@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -11,6 +12,7 @@
 namespace tensorwire {
 
 namespace cluster {
+class Fetching;
 class NodeHandle;
 }  // namespace cluster
 
@@ -19,6 +21,26 @@ struct NodeOptions {
   std::string name{};
   /// As for `Context::listen`.
   std::string listen = "127.0.0.1:0";
+};
+
+/// A fetch whose descriptor has come, from `Node::begin_fetch`. Dropping the last copy gives it up.
+class TENSORWIRE_API Fetch {
+ public:
+  Fetch() noexcept = default;
+  explicit operator bool() const noexcept { return state_ != nullptr; }
+
+  [[nodiscard]] Descriptor descriptor() const noexcept;
+  /// As `Pipe::read`. It fails with `revoked` if the ticket is withdrawn meanwhile, and the buffers
+  /// may then hold anything.
+  void read(std::span<const Buffer> buffers, Callback<Status> callback,
+            const CallOptions& options = {}) const;
+  Status read(std::span<const Buffer> buffers, const CallOptions& options = {}) const;
+
+ private:
+  friend class Node;
+  explicit Fetch(std::shared_ptr<cluster::Fetching> state) noexcept : state_(std::move(state)) {}
+
+  std::shared_ptr<cluster::Fetching> state_;
 };
 
 /// One of many named peers. It accepts in the background, dials a peer when that is first needed,
@@ -48,6 +70,26 @@ class TENSORWIRE_API Node {
   void pipe(std::string_view peer, Callback<Result<Pipe>> callback,
             const CallOptions& options = {}) const;
   Result<Pipe> pipe(std::string_view peer, const CallOptions& options = {}) const;
+
+  /// Gives a *ticket*: bytes by which any node can fetch this message, with no call here. The
+  /// tensors' memory must last, unchanged, until `withdraw` has ended, even after `close`. It may
+  /// lie in a region, or in other tickets. This never waits.
+  Result<std::string> publish(const Message& message) const;
+  /// Ends the fetches of one of this node's tickets, without their help. Each has had the message
+  /// whole, or fails with `revoked`, as later ones do. Withdrawing twice succeeds.
+  void withdraw(Bytes ticket, Callback<Status> callback) const;
+  Status withdraw(Bytes ticket) const;
+
+  /// Reads what a ticket names into one buffer for each tensor. Its owner is dialled once, if need
+  /// be. The array is copied during the call.
+  void fetch(Bytes ticket, std::span<const Buffer> buffers, Callback<Result<Descriptor>> callback,
+             const CallOptions& options = {}) const;
+  Result<Descriptor> fetch(Bytes ticket, std::span<const Buffer> buffers,
+                           const CallOptions& options = {}) const;
+  /// The first half of that, for a caller that needs the descriptor to choose its buffers.
+  void begin_fetch(Bytes ticket, Callback<Result<Fetch>> callback,
+                   const CallOptions& options = {}) const;
+  Result<Fetch> begin_fetch(Bytes ticket, const CallOptions& options = {}) const;
 
   /// Stops listening, and starts to close every pipe. Legal in callbacks.
   void close() const;

@@ -149,6 +149,9 @@ class TENSORWIRE_API Pipe {
   [[nodiscard]] std::optional<Status> read_or_detach(std::span<const Buffer> buffers,
                                                      Deadline until, Callback<Status> rest) const;
 
+  /// For the same: a `write` that is made only if it ends at once. Gives whether it was.
+  [[nodiscard]] bool try_write(const Message& message) const noexcept;
+
   std::shared_ptr<detail::PipeHandle> handle_;
 };
 

@@ -65,6 +65,9 @@ struct Tensor {
   /// The receiver's device that the tensor is meant for. If the receiver lacks it, the write
   /// fails with `invalid_device`, and the receiver never sees the message.
   std::optional<Device> target{};
+  /// The first tensor of the message that is the very same memory. If the receiver gives both one
+  /// buffer, the bytes cross once.
+  std::optional<std::uint32_t> tied_to{};
 };
 
 /// What a receiver learns of a tensor before it reads it. All of it has been validated, but
@@ -78,6 +81,8 @@ struct TensorInfo {
   Device source{};
   /// The device of this process that the sender means it for.
   std::optional<Device> target{};
+  /// An earlier tensor that is the same memory at the sender, and may have the same buffer here.
+  std::optional<std::uint32_t> tied_to{};
 };
 
 /// A view of contiguous memory to receive one tensor into.

@@ -20,18 +20,6 @@ namespace {
 
 using Extents = std::vector<std::int64_t>;
 
-bool fills(const Array& array) {
-  std::uint64_t bits = bits_of(array.dtype);
-  bool empty = false;
-  for (const std::int64_t extent : array.shape) {
-    empty = empty || extent == 0;
-    if (extent < 0 || (extent != 0 && __builtin_mul_overflow(bits, extent, &bits))) {
-      return false;
-    }
-  }
-  return (empty ? 0 : bits / 8 + (bits % 8 != 0 ? 1 : 0)) == array.nbytes;
-}
-
 void construct(Array* self, nb::handle buffer, const std::optional<std::string>& dtype,
                const std::optional<Extents>& shape) {
   Array array = borrow(buffer, Use::view);
@@ -198,6 +186,24 @@ nb::object to_dlpack(nb::pointer_and_handle<Array> self, nb::handle stream, nb::
 }
 
 }  // namespace
+
+bool fills(const Array& array) {
+  std::uint64_t bits = bits_of(array.dtype);
+  bool empty = false;
+  for (const std::int64_t extent : array.shape) {
+    empty = empty || extent == 0;
+    if (extent < 0 || (extent != 0 && __builtin_mul_overflow(bits, extent, &bits))) {
+      return false;
+    }
+  }
+  return (empty ? 0 : bits / 8 + (bits % 8 != 0 ? 1 : 0)) == array.nbytes;
+}
+
+std::vector<Buffer> buffers_of(const std::vector<Array>& arrays) {
+  std::vector<Buffer> buffers(arrays.size());
+  std::transform(arrays.begin(), arrays.end(), buffers.begin(), buffer_of);
+  return buffers;
+}
 
 Array layout_of(const TensorInfo& info) {
   Array array{.nbytes = info.length, .name = std::string(info.name)};

@@ -32,6 +32,10 @@ struct Array {
   void* stream = nullptr;
   /// The owner, if that is the library's pool on a GPU.
   DeviceBlock* block = nullptr;
+  /// For a stand-in: the caller's strided tensor, and the object that this array views.
+  nb::object home{};
+  /// Only while it is being borrowed.
+  bool is_strided = false;
 };
 
 /// Python's `Region`. The library's region ends before the memory under it is let go.
@@ -45,6 +49,13 @@ Array layout_of(const TensorInfo& info);
 void allocate(Array& array);
 /// The same on a GPU. `stream` is the caller's.
 void allocate(Array& array, Device gpu, void* stream);
+
+/// Whether its dtype and shape take exactly its bytes.
+bool fills(const Array& array);
+inline Buffer buffer_of(const Array& array) noexcept {
+  return {array.data, array.nbytes, array.device, array.stream};
+}
+std::vector<Buffer> buffers_of(const std::vector<Array>& arrays);
 
 nb::tuple shape_of(const Array& array);
 /// Such as "float32[2, 3]".

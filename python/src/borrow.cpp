@@ -100,6 +100,10 @@ void normalise(Array& array, Strides strides, std::int64_t item_size, bool big_e
   if (contiguous && !big_endian) [[likely]] {
     return;
   }
+  if (use == Use::receive && !big_endian) {
+    array.is_strided = true;
+    return;
+  }
   if (use != Use::send) {
     refuse(contiguous ? "the tensor is big-endian, and cannot be used in place"
                       : "the tensor is not contiguous in C order, and cannot be used in place");
@@ -183,7 +187,7 @@ nb::object call_dlpack(nb::handle producer, nb::handle stream, Use use) {
   if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) {
     throw std::move(error);
   }
-  refuse(std::string("this ") + Py_TYPE(object.ptr())->tp_name +
+  refuse(std::string("this ") + type_name_of(object) +
          " cannot lend its memory: " + nb::str(error.value()).c_str() + remedy_for(object));
 }
 
@@ -282,8 +286,37 @@ Array from_dlpack(nb::handle producer, Use use) {
     array.stream = on_gpu ? handle_of(current_torch_stream(array.device.index)) : nullptr;
   }
   normalise(array, Strides(strides, count), item_size, false, use);
-  if (use == Use::fill) {
+  if (use >= Use::fill) {
     note_overwritten(producer);
+  }
+  return array;
+}
+
+/// For one of PyTorch's own tensors on the host. It makes no capsule, and so is several times as
+/// quick. Anything unusual is left to `from_dlpack`, which has the words for it.
+std::optional<Array> from_exchange(nb::handle tensor, Use use) {
+  nb::dlpack::dltensor view;
+  if (!view_by_exchange(tensor, view) || view.device.device_type != nb::device::cpu::value ||
+      view.dtype.bits % 8 != 0 || view.ndim > static_cast<int>(limits::max_dimensions)) {
+    return std::nullopt;
+  }
+  const auto rank = static_cast<std::size_t>(view.ndim);
+  const std::int64_t item_size = view.dtype.bits / 8 * view.dtype.lanes;
+  Array array{.data = static_cast<std::byte*>(view.data) + view.byte_offset,
+              .nbytes = static_cast<std::size_t>(item_size),
+              .dtype = {view.dtype.code, view.dtype.bits, view.dtype.lanes},
+              .shape = {view.shape, view.shape + rank}};
+  std::int64_t in_bytes[limits::max_dimensions];
+  const Strides strides(in_bytes, view.strides != nullptr ? rank : 0);
+  for (std::size_t axis = 0; axis < rank; ++axis) {
+    array.nbytes *= static_cast<std::size_t>(view.shape[axis]);
+    in_bytes[axis] = strides.empty() ? 0 : view.strides[axis] * item_size;
+  }
+  const auto [start, end] = extent_of(array, strides, item_size);
+  array.storage = TorchStorage(tensor, start, end);
+  normalise(array, strides, item_size, false, use);
+  if (use >= Use::fill) {
+    note_overwritten(tensor);
   }
   return array;
 }
@@ -294,24 +327,31 @@ bool is_masked(nb::handle object) {
 }
 
 /// NumPy exports these as eight bytes, with no word of their type.
-bool is_time_scalar(nb::handle object) {
-  const std::string_view type = Py_TYPE(object.ptr())->tp_name;
-  return type == "numpy.datetime64" || type == "numpy.timedelta64";
+bool is_time_scalar(nb::handle object, const Py_buffer& view) {
+  if (view.len != 8 || view.itemsize != 1) [[likely]] {
+    return false;
+  }
+  const std::string type = type_name_of(object);
+  return type.ends_with("datetime64") || type.ends_with("timedelta64");
 }
 
 Array from_anything(nb::handle object, Use use) {
   if (PyObject_CheckBuffer(object.ptr()) == 0) {
+    if (std::optional<Array> array = from_exchange(object, use)) {
+      return *std::move(array);
+    }
     if (!nb::hasattr(object, "__dlpack__")) {
       PyErr_Format(PyExc_TypeError,
                    "a tensor needs DLPack or the buffer protocol, and %s has neither",
-                   Py_TYPE(object.ptr())->tp_name);
+                   type_name_of(object).c_str());
       throw nb::python_error();
     }
-    return from_dlpack(object, use);
+    return from_dlpack(without_gradient(object), use);
   }
   if (nb::isinstance<Array>(object)) {
     Array array = nb::cast<const Array&>(object);
     array.storage.check();
+    array.home = {};
     if (array.producer.is_valid()) {
       array.stream = handle_of(order_work_of(array.producer));
     } else if (array.block != nullptr && !array.block->used_on.empty()) {
@@ -322,9 +362,6 @@ Array from_anything(nb::handle object, Use use) {
   if (is_masked(object)) {
     refuse("a masked array would lose its mask; use its data and its mask as two tensors");
   }
-  if (is_time_scalar(object)) {
-    refuse("dates and durations are not numbers of a DLPack type");
-  }
   auto held = std::make_shared<HeldBuffer>();
   const Py_buffer* view = nullptr;
   try {
@@ -334,18 +371,28 @@ Array from_anything(nb::handle object, Use use) {
       refuse_for(error, object);
     }
   }
+  if (view != nullptr && is_time_scalar(object, *view)) {
+    refuse("dates and durations are not numbers of a DLPack type");
+  }
   return view != nullptr ? from_buffer(*view, std::move(held), use) : from_dlpack(object, use);
 }
 
-bool is_mapping(nb::handle object) {
-  return PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_MAPPING) != 0;
+}  // namespace
+
+Array borrow(nb::handle object, Use use) {
+  Array array = from_anything(object, use);
+  if (use >= Use::fill && array.readonly) {
+    refuse("the tensor is read-only, so nothing can be received into it");
+  }
+  if (array.is_strided) [[unlikely]] {
+    const nb::object stand_in = helper("tensorwire._copies", "contiguous_like")(object);
+    array = from_anything(stand_in, Use::fill);
+    array.home = nb::make_tuple(object, stand_in);
+  }
+  return array;
 }
 
-bool is_list(nb::handle object) {
-  return PyList_Check(object.ptr()) != 0 || PyTuple_Check(object.ptr()) != 0;
-}
-
-void order_one(nb::handle object, nb::list& streams) {
+void order_work_on(nb::handle object, nb::list& streams) {
   nb::handle producer;
   if (nb::isinstance<Array>(object)) {
     producer = nb::cast<const Array&>(object).producer;
@@ -357,81 +404,6 @@ void order_one(nb::handle object, nb::list& streams) {
       !stream.is_none() && PySequence_Contains(streams.ptr(), stream.ptr()) == 0) {
     streams.append(stream);
   }
-}
-
-std::string name_from(nb::handle key) {
-  if (PyUnicode_Check(key.ptr()) == 0) {
-    throw nb::type_error("a tensor's name must be a str");
-  }
-  const auto encoded =
-      nb::steal<nb::bytes>(PyUnicode_AsEncodedString(key.ptr(), "utf-8", "surrogateescape"));
-  if (!encoded.is_valid()) {
-    throw nb::python_error();
-  }
-  return {encoded.c_str(), encoded.size()};
-}
-
-/// As `borrow`. A refusal says which tensor it was, by what `label()` gives.
-template <typename Label>
-Array borrow_one_of(nb::handle object, Use use, Label label) {
-  try {
-    return borrow(object, use);
-  } catch (const nb::python_error& error) {
-    if (!error.type().is(PyExc_TypeError) && !error.matches(error_type(Code::invalid_argument)) &&
-        !error.matches(error_type(Code::invalid_device))) {
-      throw;
-    }
-    PyErr_Format(error.type().ptr(), "tensor %s: %S", label().c_str(), error.value().ptr());
-    throw nb::python_error();
-  }
-}
-
-}  // namespace
-
-Array borrow(nb::handle object, Use use) {
-  Array array = from_anything(object, use);
-  if (use == Use::fill && array.readonly) {
-    refuse("the tensor is read-only, so nothing can be received into it");
-  }
-  return array;
-}
-
-Batch borrow_all(nb::handle objects, Use use) {
-  Batch batch;
-  if (is_list(objects)) {
-    batch.arrays.reserve(nb::len(objects));
-    for (const nb::handle object : objects) {
-      batch.arrays.push_back(
-          borrow_one_of(object, use, [&] { return std::to_string(batch.arrays.size()); }));
-    }
-  } else if (is_mapping(objects)) {
-    batch.keyed = true;
-    for (const nb::handle item : objects.attr("items")()) {
-      std::string name = name_from(nb::object(item[0]));
-      batch.arrays.push_back(
-          borrow_one_of(nb::object(item[1]), use, [&] { return '"' + escape(name) + '"'; }));
-      batch.arrays.back().name = std::move(name);
-    }
-  } else {
-    batch.arrays.push_back(borrow(objects, use));
-  }
-  return batch;
-}
-
-nb::list order_gpu_work(nb::handle objects) {
-  nb::list streams;
-  if (is_list(objects)) {
-    for (const nb::handle object : objects) {
-      order_one(object, streams);
-    }
-  } else if (is_mapping(objects)) {
-    for (const nb::handle object : objects.attr("values")()) {
-      order_one(object, streams);
-    }
-  } else {
-    order_one(objects, streams);
-  }
-  return streams;
 }
 
 }  // namespace tensorwire::python

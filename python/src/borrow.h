@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "array.h"
 
 // How Python's objects become arrays.
@@ -9,27 +7,19 @@
 namespace tensorwire::python {
 
 enum class Use {
-  send,  ///< Memory that is strided or big-endian is copied, on a GPU only if it is PyTorch's.
-  view,  ///< Never a copy.
-  fill,  ///< Never a copy, and writable.
+  send,     ///< Memory that is strided or big-endian is copied, on a GPU only if it is PyTorch's.
+  view,     ///< Never a copy.
+  fill,     ///< Never a copy, and writable.
+  receive,  ///< Writable. Strided memory gets a stand-in, whose `home` says where to copy it.
 };
 
 /// Takes a `Tensor`, a buffer or a DLPack producer. On a GPU, the array's stream follows the
 /// producer's work so far.
 Array borrow(nb::handle object, Use use);
 
-struct Batch {
-  std::vector<Array> arrays{};
-  /// Whether it came from a mapping, whose keys are then the arrays' names.
-  bool keyed = false;
-};
-
-/// Takes one tensor, a list or tuple of them, or a mapping from names to them.
-Batch borrow_all(nb::handle objects, Use use);
-
-/// Orders the work so far on those of the tensors that are on a GPU, as `borrow_all` would. Takes
-/// what that does, or None. Gives the streams of PyTorch's that must be current for the borrowing.
-nb::list order_gpu_work(nb::handle objects);
+/// Orders the work so far on a tensor that is on a GPU, as `borrow` would, and adds the stream of
+/// PyTorch's that must be current for the borrowing. It ignores any other object.
+void order_work_on(nb::handle object, nb::list& streams);
 
 /// Owns one export of the buffer protocol.
 class HeldBuffer {

@@ -36,10 +36,22 @@ inline nb::object error_type(Code code) {
   throw nb::python_error();
 }
 
+/// Such as "list" or "numpy.ndarray".
+inline std::string type_name_of(nb::handle object) { return nb::inst_name(object).c_str(); }
+
+/// A function of the package's own.
+inline nb::object helper(const char* module, const char* name) {
+  return nb::module_::import_(module).attr(name);
+}
+
+inline std::size_t count_of_bytes(const char* argument, nb::handle given) {
+  return nb::cast<std::size_t>(helper("tensorwire._arguments", "size")(argument, given));
+}
+
 /// Raises `TypeError`. `wanted` is such as "bytes".
 [[noreturn]] inline void wrong_type(const char* argument, const char* wanted, nb::handle given) {
   PyErr_Format(PyExc_TypeError, "`%s` must be %s, not %s", argument, wanted,
-               Py_TYPE(given.ptr())->tp_name);
+               type_name_of(given).c_str());
   throw nb::python_error();
 }
 

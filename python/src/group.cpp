@@ -9,7 +9,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "borrow.h"
+#include "batch.h"
 #include "pipe_end.h"
 #include "tensorwire/group.h"
 
@@ -109,10 +109,6 @@ Kind kind_named(std::string_view name) {
   return static_cast<Kind>(std::find(names.begin(), names.end(), name) - names.begin());
 }
 
-Buffer buffer_in(const Array& array) {
-  return {array.data, array.nbytes, array.device, array.stream};
-}
-
 /// One tensor for each rank; or one tensor, which is cut evenly.
 std::vector<Array> borrow_for_ranks(nb::handle tensors, Use use, int ranks) {
   if (nb::isinstance<nb::list>(tensors) || nb::isinstance<nb::tuple>(tensors)) {
@@ -183,7 +179,7 @@ void start_in_place(const Group& group, GroupWork& work, GroupCall call, nb::han
                     const CallOptions& options) {
   const bool is_root = call.rank == group.rank();
   const bool written = call.kind == Kind::all_reduce || is_root == (call.kind == Kind::reduce);
-  Batch batch = borrow_all(tensors, written ? Use::fill : Use::send);
+  Batch batch = borrow_tree(tensors, written ? Use::fill : Use::send);
   const std::vector<Array>& arrays = work.held = std::move(batch.arrays);
   const bool is_many = arrays.size() > 1;
   const std::vector<bool> firsts =
@@ -192,7 +188,7 @@ void start_in_place(const Group& group, GroupWork& work, GroupCall call, nb::han
   const auto for_each_part = [&](auto use) {
     for (std::size_t index = 0; index < arrays.size(); ++index) {
       if (firsts.empty() || firsts[index]) {
-        buffer = buffer_in(arrays[index]);
+        buffer = buffer_of(arrays[index]);
         call.outputs = {&buffer, 1};
         call.dtype = arrays[index].dtype;
         use();
@@ -237,8 +233,7 @@ void start_with_sides(const Group& group, GroupWork& work, GroupCall call, nb::h
                        .device = array.device,
                        .stream = array.stream});
   }
-  std::vector<Buffer> buffers;
-  std::transform(filled.begin(), filled.end(), std::back_inserter(buffers), buffer_in);
+  const std::vector<Buffer> buffers = buffers_of(filled);
   std::move(filled.begin(), filled.end(), std::back_inserter(work.held));
   for (const Array& array : work.held) {
     if (array.dtype != work.held[0].dtype) {

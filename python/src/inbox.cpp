@@ -15,6 +15,11 @@ constexpr std::size_t longest_line = 1024;
 /// A call with `into` has not asked for the pool's memory, so only this much is read ahead for
 /// such.
 constexpr std::size_t most_bytes_to_copy = std::size_t{64} << 20;
+/// How long a coroutine may block its event loop, to spare two threads' wake-ups; and for how large
+/// a message.
+constexpr std::chrono::microseconds moment{100};
+constexpr std::size_t most_bytes_at_once = std::size_t{64} << 10;
+constexpr int most_waits_skipped = 255;
 
 /// Whether a read that failed has left its descriptor unanswered.
 bool leaves_descriptor(const Status& status) {
@@ -42,15 +47,6 @@ Deadline transfer_deadline(Deadline deadline) {
                           : Deadline(std::max(deadline.time(), Clock::now() + least_transfer_time));
 }
 
-std::vector<Buffer> buffers_of(const std::vector<Array>& arrays) {
-  std::vector<Buffer> buffers;
-  buffers.reserve(arrays.size());
-  for (const Array& array : arrays) {
-    buffers.push_back({array.data, array.nbytes, array.device, array.stream});
-  }
-  return buffers;
-}
-
 bool all_on_host(const std::vector<Array>& arrays) {
   return std::all_of(arrays.begin(), arrays.end(),
                      [](const Array& array) { return array.device == Device{}; });
@@ -63,25 +59,13 @@ void copy_all(const std::vector<Array>& from, const std::vector<Array>& to) {
   }
 }
 
-bool take_by(sem_t& semaphore, Deadline deadline) {
-  const std::chrono::nanoseconds time = deadline.time().time_since_epoch();
-  const auto seconds = std::chrono::floor<std::chrono::seconds>(time);
-  const timespec until{seconds.count(), (time - seconds).count()};
-  while (::sem_clockwait(&semaphore, CLOCK_MONOTONIC, &until) != 0) {
-    if (errno != EINTR) {
-      return false;
-    }
-  }
-  return true;
-}
-
 }  // namespace
 
 class Inbox::Turn {
  public:
   Turn(Inbox& inbox, Deadline deadline) : inbox_(inbox) {
     if (!inbox.try_take_turn() &&
-        !wait_in_slices(deadline, [&](Deadline until) { return take_by(inbox.turn_, until); })) {
+        !wait_in_slices(deadline, [&](Deadline until) { return inbox.take_turn_by(until); })) {
       fail(Code::timed_out, "timed out behind another call that receives from this pipe");
     }
   }
@@ -94,11 +78,12 @@ class Inbox::Turn {
 };
 
 Inbox::Inbox(Pipe pipe, std::size_t max_message_bytes)
-    : pipe_(std::move(pipe)), max_message_bytes_(max_message_bytes) {
-  ::sem_init(&turn_, 0, 1);
-}
+    : pipe_(std::move(pipe)), max_message_bytes_(max_message_bytes) {}
 
 Inbox::~Inbox() {
+  if (forks_ != fork_count()) {
+    static_cast<void>(turn_changed_.release());
+  }
   // Python may hold an operation for longer than its memory lasts. One that began as a blocking
   // read has no stop token, so only the pipe's end can stop it.
   for (const Incoming& message : line_) {
@@ -107,7 +92,6 @@ Inbox::~Inbox() {
       message.read->stop();
     }
   }
-  ::sem_destroy(&turn_);
 }
 
 void Inbox::check_process() const {
@@ -116,9 +100,33 @@ void Inbox::check_process() const {
   }
 }
 
-bool Inbox::try_take_turn() {
+bool Inbox::try_take_turn(bool reserved) {
   check_process();
-  return ::sem_trywait(&turn_) == 0;
+  const std::lock_guard lock(turn_mutex_);
+  return (reserved || reservations_ == 0) && !std::exchange(turn_is_taken_, true);
+}
+
+bool Inbox::take_turn_by(Deadline deadline) {
+  std::unique_lock lock(turn_mutex_);
+  const auto take = [&] { return reservations_ == 0 && !std::exchange(turn_is_taken_, true); };
+  if (deadline.never()) {
+    turn_changed_->wait(lock, take);
+    return true;
+  }
+  return turn_changed_->wait_until(lock, deadline.time(), take);
+}
+
+void Inbox::end_turn() noexcept {
+  const std::lock_guard lock(turn_mutex_);
+  turn_is_taken_ = false;
+  turn_changed_->notify_one();
+}
+
+void Inbox::reserve_turns(int count) {
+  check_process();
+  const std::lock_guard lock(turn_mutex_);
+  reservations_ += count;
+  turn_changed_->notify_one();
 }
 
 std::optional<double> Inbox::transfer_time(Timeout timeout) {
@@ -217,33 +225,90 @@ Received Inbox::receive(nb::handle into, Timeout timeout) {
   }
 }
 
-/// The memory is the library's, so the read goes on if the wait for it ends.
-std::optional<Received> Inbox::receive_fresh(nb::handle into, Deadline deadline) {
-  Incoming& first = line_.front();
-  std::vector<Array> arrays = allocate_for(first.descriptor, max_message_bytes_, *fresh_on(into));
+/// Gives the read's status; or nothing once `until` has passed, and it is then the first's `read`.
+std::optional<Status> Inbox::read_until(std::vector<Array>& arrays, Deadline until) {
   const std::vector<Buffer> buffers = buffers_of(arrays);
   if (spare_ == nullptr) {
     spare_ = std::make_shared<Operation>();
   }
+  std::optional<Status> status = without_gil(
+      [&] { return detail::Access::read_or_detach(pipe_, buffers, until, spare_->callback()); });
+  if (!status) [[unlikely]] {
+    Incoming& first = line_.front();
+    first.read = std::move(spare_);
+    first.read->note_submitted();
+    first.landing = std::move(arrays);
+    first.landing_is_callers = false;
+  }
+  return status;
+}
+
+/// The memory is the library's, so the read goes on if the wait for it ends.
+std::optional<Received> Inbox::receive_fresh(nb::handle into, Deadline deadline) {
+  std::vector<Array> arrays =
+      make_room(line_.front().descriptor.tensors(), into, max_message_bytes_);
   const Deadline until =
       on_main_thread() ? std::min(deadline.time(), Clock::now() + slice_length) : deadline;
-  const std::optional<Status> status = without_gil(
-      [&] { return detail::Access::read_or_detach(pipe_, buffers, until, spare_->callback()); });
-  if (status) [[likely]] {
+  if (const std::optional<Status> status = read_until(arrays, until)) [[likely]] {
     return finish(*status, std::move(arrays));
   }
-  first.read = std::move(spare_);
-  first.read->note_submitted();
-  first.landing = std::move(arrays);
-  first.landing_is_callers = false;
   run_signal_handlers();
   await_read(deadline);
   return claim(into);
 }
 
+/// A wait that finds nothing is tried half as often from then on.
+bool Inbox::has_message_soon(bool may_wait) {
+  if (has_message()) {
+    return true;
+  }
+  const bool waits =
+      may_wait && std::exchange(waits_to_skip_, std::max(waits_to_skip_ - 1, 0)) == 0;
+  Result<Descriptor> descriptor = without_gil(
+      [&] { return pipe_.read_descriptor({waits ? moment : std::chrono::microseconds(0)}); });
+  if (waits) {
+    waits_to_skip_ = wait_backoff_ =
+        descriptor ? 0 : std::min(2 * wait_backoff_ + 1, most_waits_skipped);
+  }
+  if (descriptor) {
+    line_.push_back({*std::move(descriptor)});
+  } else if (descriptor.status().code() != Code::closed) {
+    ++unseen_errors_;
+  }
+  return !line_.empty();
+}
+
+std::optional<Received> Inbox::receive_at_once(nb::handle into, bool may_wait) {
+  if (fresh_on(into).value_or(Device{}) != Device{} || !has_message_soon(may_wait) ||
+      line_.front().read != nullptr) {
+    return std::nullopt;
+  }
+  const TensorInfos tensors = line_.front().descriptor.tensors();
+  std::size_t bytes = 0;
+  for (const TensorInfo& tensor : tensors) {
+    bytes += tensor.length;
+  }
+  if (bytes > std::min(most_bytes_at_once, max_message_bytes_)) {
+    return std::nullopt;
+  }
+  // The pool's memory comes first, so that a read which stalls can be left to go on.
+  std::vector<Array> targets =
+      into.is_none() ? std::vector<Array>() : make_room(tensors, into, bytes);
+  if (!all_on_host(targets)) {
+    return std::nullopt;
+  }
+  std::vector<Array> arrays = allocate_for(tensors, bytes);
+  const std::optional<Status> status = read_until(arrays, moment);
+  if (status && *status && !into.is_none()) {
+    copy_all(arrays, targets);
+    arrays.swap(targets);
+  }
+  return status ? finish(*status, std::move(arrays)) : std::nullopt;
+}
+
 std::optional<Received> Inbox::receive_into(nb::handle into, Deadline deadline) {
   Incoming& first = line_.front();
-  std::vector<Array> arrays = borrow_for(first.descriptor, into);
+  std::vector<Array> arrays = borrow_for(first.descriptor.tensors(), into, max_message_bytes_);
   const std::vector<Buffer> buffers = buffers_of(arrays);
   std::shared_ptr<Operation> interrupted;
   // Set here too, since a signal's handler may raise after the blocking form has failed.
@@ -329,10 +394,10 @@ void Inbox::start_read(nb::handle into, Timeout timeout) {
   const std::optional<Device> fresh = fresh_on(into);
   first.landing_is_callers = !fresh;
   if (fresh) {
-    submit_read(first, allocate_for(first.descriptor, max_message_bytes_, *fresh), {});
+    submit_read(first, allocate_for(first.descriptor.tensors(), max_message_bytes_, *fresh), {});
   } else {
     const Deadline deadline = transfer_deadline(deadline_after(timeout));
-    submit_read(first, borrow_for(first.descriptor, into), deadline);
+    submit_read(first, borrow_for(first.descriptor.tensors(), into, max_message_bytes_), deadline);
   }
 }
 
@@ -383,12 +448,14 @@ void Inbox::read_ahead(nb::handle into) {
   Incoming& last = line_.back();
   const std::optional<Device> fresh = fresh_on(into);
   if (!fresh) {
-    const std::vector<Array> arrays = borrow_for(last.descriptor, into);
+    const std::vector<Array> arrays =
+        borrow_for(last.descriptor.tensors(), into, max_message_bytes_);
     if (!all_on_host(arrays) || bytes_in(arrays) > most_bytes_to_copy) {
       return;
     }
   }
-  submit_read(last, allocate_for(last.descriptor, max_message_bytes_, fresh.value_or(Device{})),
+  submit_read(last,
+              allocate_for(last.descriptor.tensors(), max_message_bytes_, fresh.value_or(Device{})),
               {});
 }
 
@@ -396,7 +463,7 @@ std::optional<Received> Inbox::claim(nb::handle into) {
   Incoming& first = line_.front();
   const Status status = first.read->status();
   const std::optional<Device> fresh = fresh_on(into);
-  if (status && !first.landing_is_callers && !first.landing.empty()) {
+  if (status && !first.landing_is_callers && count_leaves(first.descriptor.tensors()) != 0) {
     if (const Device landed = first.landing.front().device; landed != fresh.value_or(Device{})) {
       refuse("an earlier call has received this message on " + to_string(landed) +
              "; take it with device=\"" + to_string(landed) + "\"");
@@ -405,7 +472,7 @@ std::optional<Received> Inbox::claim(nb::handle into) {
   if (!status || first.landing_is_callers || fresh) {
     return finish(status, std::move(first.landing));
   }
-  std::vector<Array> arrays = borrow_for(first.descriptor, into);
+  std::vector<Array> arrays = borrow_for(first.descriptor.tensors(), into, max_message_bytes_);
   if (!all_on_host(arrays)) {
     refuse("an earlier call has received this message on the host; take it without `into`");
   }
@@ -428,7 +495,7 @@ void Inbox::leave_read() {
   const std::vector<Array> filled = std::exchange(first.landing, {});
   try {
     if (all_on_host(filled)) {
-      first.landing = allocate_for(first.descriptor, SIZE_MAX);
+      first.landing = allocate_for(first.descriptor.tensors(), SIZE_MAX);
       copy_all(filled, first.landing);
       first.landing_is_callers = false;
     }

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <semaphore.h>
-
 #include <atomic>
+#include <condition_variable>
 #include <deque>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -35,8 +35,13 @@ class Inbox {
 
   /// The steps of those calls, for coroutines. All but `try_take_turn` and `first_read` need the
   /// turn.
-  bool try_take_turn();
-  void end_turn() noexcept { ::sem_post(&turn_); }
+  bool try_take_turn(bool reserved = false);
+  void end_turn() noexcept;
+  /// While any are reserved, only the calls that they are `reserved` for get the turn.
+  void reserve_turns(int count);
+  /// A small message that is there, or with `may_wait` comes in a moment. Otherwise it gives
+  /// nothing, and the other steps go on from where it stopped.
+  std::optional<Received> receive_at_once(nb::handle into, bool may_wait);
   /// Whether a message is in line, after skipping those that were withdrawn unseen.
   bool has_message();
   std::shared_ptr<Operation> start_peek(Timeout timeout);
@@ -85,6 +90,9 @@ class Inbox {
     std::shared_ptr<Operation> read{};
   };
 
+  bool take_turn_by(Deadline deadline);
+  bool has_message_soon(bool may_wait);
+  std::optional<Status> read_until(std::vector<Array>& arrays, Deadline until);
   void await_descriptor(Deadline deadline);
   void await_read(Deadline deadline);
   std::optional<Received> receive_into(nb::handle into, Deadline deadline);
@@ -99,7 +107,14 @@ class Inbox {
   const Pipe pipe_;
   const std::size_t max_message_bytes_;
   const unsigned forks_ = fork_count();
-  sem_t turn_{};
+  std::mutex turn_mutex_;
+  /// A forked child must not destroy one on which its parent's threads waited.
+  std::unique_ptr<std::condition_variable> turn_changed_ =
+      std::make_unique<std::condition_variable>();
+  bool turn_is_taken_ = false;
+  int reservations_ = 0;
+  int wait_backoff_ = 0;
+  int waits_to_skip_ = 0;
   std::atomic<std::uint64_t> unseen_errors_ = 0;
   /// The messages whose descriptors the library has given, oldest first. It changes only under the
   /// GIL.

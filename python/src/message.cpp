@@ -2,9 +2,9 @@
 
 #include <nanobind/stl/string.h>
 
-#include <unordered_map>
+#include <unordered_set>
 
-#include "borrow.h"
+#include "batch.h"
 #include "dtype.h"
 
 namespace tensorwire::python {
@@ -23,20 +23,27 @@ bool suits(const Array& buffer, const Array& tensor, const TensorInfo& info) {
            (!info.shape || buffer.shape == tensor.shape || buffer.shape.size() == 1)));
 }
 
-std::vector<Array> order_by_name(std::vector<Array> buffers, std::span<const TensorInfo> tensors) {
-  std::unordered_map<std::string, Array*> unused;
-  for (Array& buffer : buffers) {
-    unused.emplace(buffer.name, &buffer);
-  }
-  std::vector<Array> ordered;
+Array with_layout(Array memory, Array layout) {
+  memory.dtype = layout.dtype;
+  memory.shape = std::move(layout.shape);
+  memory.name = std::move(layout.name);
+  return memory;
+}
+
+/// `into` may have more than is needed.
+std::vector<Array> borrow_by_name(nb::handle into, TensorInfos tensors, bool is_tree) {
+  const nb::object find = is_tree ? helper("tensorwire._tree", "by_path")(into).attr("get")
+                                  : nb::object(into.attr("get"));
+  std::unordered_set<std::string_view> names;
+  std::vector<Array> arrays;
   for (const TensorInfo& tensor : tensors) {
-    const auto found = unused.extract(std::string(tensor.name));
-    if (found.empty()) {
+    const nb::object buffer = find(to_str(tensor.name));
+    if (buffer.is_none() || !names.insert(tensor.name).second) {
       refuse("`into` has no buffer for the tensor named \"" + escape(tensor.name) + "\"");
     }
-    ordered.push_back(std::move(*found.mapped()));
+    arrays.push_back(borrow_named(buffer, Use::receive, std::string(tensor.name)));
   }
-  return ordered;
+  return arrays;
 }
 
 nb::bytes metadata_of(const Descriptor& descriptor) {
@@ -45,7 +52,7 @@ nb::bytes metadata_of(const Descriptor& descriptor) {
 
 nb::list announced_in(const Descriptor& descriptor) {
   nb::list tensors;
-  for (const TensorInfo& info : descriptor.tensors()) {
+  for (const TensorInfo& info : descriptor.tensors().first(count_leaves(descriptor.tensors()))) {
     Announced tensor{layout_of(info)};
     tensor.layout.device = info.source;
     tensors.append(nb::cast(std::move(tensor)));
@@ -68,8 +75,9 @@ nb::dict by_name(const Received& message) {
 }
 
 std::string summarise(const char* type, const Descriptor& descriptor) {
-  return std::string("<tensorwire.") + type + " of " + std::to_string(descriptor.tensors().size()) +
-         " tensors and " + std::to_string(descriptor.metadata().size()) + " bytes of metadata>";
+  return std::string("<tensorwire.") + type + " of " +
+         std::to_string(count_leaves(descriptor.tensors())) + " tensors and " +
+         std::to_string(descriptor.metadata().size()) + " bytes of metadata>";
 }
 
 }  // namespace
@@ -77,13 +85,25 @@ std::string summarise(const char* type, const Descriptor& descriptor) {
 Received::Received(Descriptor descriptor, std::vector<Array> arrays)
     : descriptor(std::move(descriptor)) {
   for (Array& array : arrays) {
-    tensors.append(nb::cast(std::move(array)));
+    if (array.home.is_valid()) [[unlikely]] {
+      helper("tensorwire._copies", "copy_home")(*std::exchange(array.home, {}));
+    }
+    const bool is_last = &array == &arrays.back();
+    if (is_last && array.name == structure_name) [[unlikely]] {
+      structure = nb::cast(std::move(array));
+    } else {
+      tensors.append(nb::cast(std::move(array)));
+    }
   }
+}
+
+std::size_t count_leaves(TensorInfos tensors) noexcept {
+  return tensors.size() - (!tensors.empty() && tensors.back().name == structure_name ? 1 : 0);
 }
 
 nb::object destination(nb::handle into, nb::handle device) {
   if (device.is_none()) [[likely]] {
-    return nb::borrow(into);
+    return listed(into);
   }
   if (!into.is_none()) {
     refuse("give `into` or `device`, not both: the tensors of `into` are on a device already");
@@ -100,49 +120,64 @@ std::optional<Device> fresh_on(nb::handle destination) {
                                              : std::nullopt;
 }
 
-std::vector<Array> allocate_for(const Descriptor& descriptor, std::size_t max_bytes,
-                                Device device) {
+std::vector<Array> allocate_for(TensorInfos tensors, std::size_t max_bytes, Device device) {
   std::size_t room = max_bytes;
-  for (const TensorInfo& info : descriptor.tensors()) {
-    if (info.length > room) {
+  for (const TensorInfo& info : tensors) {
+    if (info.length > room && !info.tied_to) {
       fail(Code::resource_exhausted,
            "the message's tensors take more than max_message_bytes, which is " +
                std::to_string(max_bytes) + "; receive it with `into`, or discard it");
     }
-    room -= info.length;
+    room -= info.tied_to ? 0 : info.length;
   }
   std::vector<Array> arrays;
-  arrays.reserve(descriptor.tensors().size());
+  arrays.reserve(tensors.size());
   void* stream = device != Device{} ? handle_of(current_torch_stream(device.index)) : nullptr;
-  for (const TensorInfo& info : descriptor.tensors()) {
-    Array& array = arrays.emplace_back(layout_of(info));
-    device != Device{} ? allocate(array, device, stream) : allocate(array);
+  const std::size_t leaves = count_leaves(tensors);
+  for (const TensorInfo& info : tensors) {
+    Array array = layout_of(info);
+    if (info.tied_to) [[unlikely]] {
+      array = with_layout(arrays[*info.tied_to], std::move(array));
+    } else {
+      device != Device{} && arrays.size() < leaves ? allocate(array, device, stream)
+                                                   : allocate(array);
+    }
+    arrays.push_back(std::move(array));
   }
   return arrays;
 }
 
-std::vector<Array> borrow_for(const Descriptor& descriptor, nb::handle into) {
-  const std::span<const TensorInfo> tensors = descriptor.tensors();
-  Batch batch = borrow_all(into, Use::fill);
-  if (batch.arrays.size() != tensors.size()) {
-    refuse("the message has " + std::to_string(tensors.size()) + " tensors, but `into` has " +
-           std::to_string(batch.arrays.size()));
+std::vector<Array> borrow_for(TensorInfos tensors, nb::handle into, std::size_t max_bytes) {
+  const TensorInfos leaves = tensors.first(count_leaves(tensors));
+  const bool is_tree = leaves.size() != tensors.size();
+  std::vector<Array> arrays = is_mapping(into) || (is_tree && is_nested(into))
+                                  ? borrow_by_name(into, leaves, is_tree)
+                                  : borrow_all(into, Use::receive).arrays;
+  if (arrays.size() != leaves.size()) {
+    refuse("the message has " + std::to_string(leaves.size()) + " tensors, but `into` has " +
+           std::to_string(arrays.size()));
   }
-  if (batch.keyed) {
-    batch.arrays = order_by_name(std::move(batch.arrays), tensors);
-  }
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    Array& buffer = batch.arrays[i];
-    Array tensor = layout_of(tensors[i]);
-    if (!suits(buffer, tensor, tensors[i])) {
-      refuse("tensor " + std::to_string(i) + " is " + describe(tensor) + ", but its buffer is " +
-             describe(buffer));
+  for (std::size_t index = 0; index < leaves.size(); ++index) {
+    Array tensor = layout_of(leaves[index]);
+    if (!suits(arrays[index], tensor, leaves[index])) {
+      refuse("tensor " +
+             (tensor.name.empty() ? std::to_string(index) : '"' + escape(tensor.name) + '"') +
+             " is " + describe(tensor) + ", but its buffer is " + describe(arrays[index]));
     }
-    buffer.dtype = tensor.dtype;
-    buffer.shape = std::move(tensor.shape);
-    buffer.name = std::move(tensor.name);
+    arrays[index] = with_layout(std::move(arrays[index]), std::move(tensor));
   }
-  return std::move(batch.arrays);
+  if (is_tree) {
+    TensorInfo structure = tensors.back();
+    structure.tied_to.reset();
+    arrays.push_back(std::move(allocate_for({&structure, 1}, max_bytes)[0]));
+  }
+  return arrays;
+}
+
+std::vector<Array> make_room(TensorInfos tensors, nb::handle destination, std::size_t max_bytes) {
+  const std::optional<Device> fresh = fresh_on(destination);
+  return fresh ? allocate_for(tensors, max_bytes, *fresh)
+               : borrow_for(tensors, destination, max_bytes);
 }
 
 void bind_messages(nb::module_& module) {
@@ -167,6 +202,14 @@ void bind_messages(nb::module_& module) {
       .def_prop_ro("metadata", [](const Received& self) { return metadata_of(self.descriptor); })
       .def_ro("tensors", &Received::tensors, "A list of `Tensor`, in the order of sending.")
       .def("as_dict", by_name, "The tensors by name. An error if two have the same name.")
+      .def(
+          "tree",
+          [](const Received& self, nb::handle framework) {
+            return helper("tensorwire._tree", "rebuild")(self.tensors, self.structure, framework);
+          },
+          nb::arg("framework") = nb::none(),
+          "What was sent, with each tensor as a `Tensor`, or as one of \"torch\" or \"numpy\".\n\n"
+          "A flat message gives a dict if its tensors have names, and otherwise a list.")
       .def("__repr__", [](const Received& self) { return summarise("Message", self.descriptor); });
 }
 

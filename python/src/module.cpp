@@ -1,12 +1,14 @@
 // The module `tensorwire._core`, and its contexts and listeners, which the package wraps.
 
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "borrow.h"
+#include "batch.h"
 #include "group.h"
+#include "layouts.h"
 #include "node.h"
 #include "pipe_end.h"
 #include "selector.h"
@@ -21,7 +23,8 @@ constexpr std::size_t max_waiting_lines = 10000;
 void make_context(Context* self, const nb::bytes& name, const nb::bytes& transports,
                   const nb::bytes& channels, const nb::bytes& secret,
                   std::optional<std::int64_t> peer_timeout_ms, std::optional<int> log_level,
-                  const MailboxHandle& log) {
+                  const MailboxHandle& log, std::optional<int> lanes, const nb::bytes& rdma_devices,
+                  const std::array<std::optional<int>, 6>& rdma) {
   ContextOptions options{
       .name = text_of(name),
       .transports = text_of(transports),
@@ -31,7 +34,9 @@ void make_context(Context* self, const nb::bytes& name, const nb::bytes& transpo
             mailbox->post({{static_cast<std::uint64_t>(level), std::string(line)}},
                           max_waiting_lines);
           },
+      .rdma = {text_of(rdma_devices), rdma[0], rdma[1], rdma[2], rdma[3], rdma[4], rdma[5]},
       .secret = text_of(secret),
+      .lanes = lanes,
   };
   if (peer_timeout_ms) {
     options.peer_timeout = std::chrono::milliseconds(*peer_timeout_ms);
@@ -103,7 +108,8 @@ void bind_contexts(nb::module_& module) {
   nb::class_<Context>(module, "Context")
       .def("__init__", make_context, nb::arg("name"), nb::arg("transports"), nb::arg("channels"),
            nb::arg("secret"), nb::arg("peer_timeout_ms").none(), nb::arg("log_level").none(),
-           nb::arg("log"))
+           nb::arg("log"), nb::arg("lanes").none(), nb::arg("rdma_devices"), nb::arg("rdma"))
+      .def("name", [](const Context& self) { return to_str(self.name()); })
       .def("listen",
            [](Context& self, const nb::bytes& address) {
              const std::string text = text_of(address);
@@ -141,6 +147,7 @@ NB_MODULE(_core, module) {  // NOLINT(readability-identifier-naming)
   python::bind_contexts(module);
   python::bind_nodes(module);
   python::bind_groups(module);
+  python::bind_layouts(module);
   module.def("order_gpu_work", python::order_gpu_work, nanobind::arg("tensors").none());
   module.def("seconds", python::seconds_of, nanobind::arg("timeout").none(),
              nanobind::arg("argument") = "timeout");

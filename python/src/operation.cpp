@@ -131,7 +131,10 @@ void bind_operations(nb::module_& module) {
       .def_prop_ro("id", &Operation::id)
       .def("watch",
            [](Operation& self, const MailboxHandle& handle) { return self.watch(handle.mailbox); })
-      .def("wait", [](Operation& self) { self.wait({}); })
+      .def(
+          "wait",
+          [](Operation& self, Timeout seconds) { return self.wait(deadline_after(seconds)); },
+          nb::arg("timeout") = nb::none())
       .def("stop", &Operation::stop)
       .def("request_stop", &Operation::request_stop)
       .def("is_under_way", &Operation::is_under_way)

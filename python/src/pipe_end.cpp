@@ -4,7 +4,9 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include "borrow.h"
+#include "batch.h"
+#include "core/session/access.h"
+#include "pieces.h"
 
 namespace tensorwire::python {
 namespace {
@@ -24,11 +26,6 @@ void require_bytes(const char* argument, nb::handle given) {
   if (PyObject_CheckBuffer(given.ptr()) == 0) [[unlikely]] {
     wrong_type(argument, "bytes", given);
   }
-}
-
-std::size_t count_of_bytes(const char* argument, nb::handle given) {
-  const nb::object check = nb::module_::import_("tensorwire._arguments").attr("size");
-  return nb::cast<std::size_t>(check(argument, given));
 }
 
 /// How a call that moves data is made: it blocks, or it gives the `Operation` that it started.
@@ -61,15 +58,15 @@ auto send(PipeEnd& self, nb::handle objects, nb::handle metadata, Timeout timeou
     refuse("metadata must be bytes, but its items take " + std::to_string(bytes.itemsize) +
            " bytes each");
   }
-  Batch batch = borrow_all(objects, Use::send);
-  std::vector<Tensor> tensors;
-  tensors.reserve(batch.arrays.size());
-  for (const Array& array : batch.arrays) {
-    tensors.push_back(
-        {array.data, array.nbytes, array.name, array.dtype, Shape(array.shape), array.device});
-    tensors.back().stream = array.stream;
-  }
+  Batch batch = borrow_message(objects);
+  const std::vector<Tensor> tensors = tensors_of(batch);
   const Message message{Bytes(bytes.buf, bytes.len), tensors};
+  if constexpr (std::is_same_v<Form, Starting>) {
+    if (seconds_of(timeout).value_or(1) > 0 &&
+        without_gil([&] { return detail::Access::try_write(self.pipe, message); })) {
+      return std::shared_ptr<Operation>();
+    }
+  }
   return Form::run(
       self, timeout,
       [&](auto&&... rest) {
@@ -85,49 +82,25 @@ ExposureToken parse_token(nb::handle token) {
   return value_of(ExposureToken::parse(Bytes(bytes.buf, bytes.len)));
 }
 
-/// `offset` is one for each array, or else where the first lies, with the others right behind it.
-template <typename Piece>
-std::vector<Piece> pieces_of(const std::vector<Array>& arrays, nb::handle offset) {
-  std::vector<std::uint64_t> offsets;
-  if (std::uint64_t next = 0; nb::try_cast(offset, next)) {
-    for (const Array& array : arrays) {
-      offsets.push_back(next);
-      next += std::min<std::uint64_t>(array.nbytes, UINT64_MAX - next);
-    }
-  } else if (!nb::try_cast(offset, offsets) || offsets.size() != arrays.size()) {
-    refuse("`offset` must be a count of bytes, or a sequence with one for each tensor");
-  }
-  std::vector<Piece> pieces;
-  pieces.reserve(arrays.size());
-  for (std::size_t i = 0; i < arrays.size(); ++i) {
-    pieces.push_back(
-        {offsets[i], arrays[i].data, arrays[i].nbytes, arrays[i].device, arrays[i].stream});
-  }
-  return pieces;
-}
-
-template <typename Form>
-auto get(PipeEnd& self, nb::handle token, nb::handle into, nb::handle offset, Timeout timeout) {
+/// A get, or a put.
+template <typename Form, typename Piece>
+auto reach(PipeEnd& self, nb::handle token, nb::handle objects, nb::handle offset,
+           nb::handle blocks, nb::handle block_bytes, Timeout timeout) {
+  constexpr bool gets = std::is_same_v<Piece, GetPiece>;
   const ExposureToken parsed = parse_token(token);
-  Batch batch = borrow_all(into, Use::fill);
-  const auto pieces = pieces_of<GetPiece>(batch.arrays, offset);
+  const bool is_paged = !blocks.is_none() || !block_bytes.is_none();
+  Batch batch = borrow_all(objects, gets ? Use::fill : is_paged ? Use::view : Use::send);
+  const std::vector<Piece> pieces =
+      is_paged ? pieces_of<Piece>(batch.arrays, offset, blocks, block_bytes)
+               : pieces_of<Piece>(batch.arrays, offset);
   return Form::run(
       self, timeout,
       [&](auto&&... rest) {
-        return self.pipe.get(parsed, pieces, std::forward<decltype(rest)>(rest)...);
-      },
-      batch.arrays, pace_of(batch.arrays));
-}
-
-template <typename Form>
-auto put(PipeEnd& self, nb::handle token, nb::handle objects, nb::handle offset, Timeout timeout) {
-  const ExposureToken parsed = parse_token(token);
-  Batch batch = borrow_all(objects, Use::send);
-  const auto pieces = pieces_of<PutPiece>(batch.arrays, offset);
-  return Form::run(
-      self, timeout,
-      [&](auto&&... rest) {
-        return self.pipe.put(parsed, pieces, std::forward<decltype(rest)>(rest)...);
+        if constexpr (gets) {
+          return self.pipe.get(parsed, pieces, std::forward<decltype(rest)>(rest)...);
+        } else {
+          return self.pipe.put(parsed, pieces, std::forward<decltype(rest)>(rest)...);
+        }
       },
       batch.arrays, pace_of(batch.arrays));
 }
@@ -190,6 +163,15 @@ nb::bytes expose(PipeEnd& self, nb::handle object, nb::handle offset, nb::handle
   return nb::bytes(token.bytes().data(), token.bytes().size());
 }
 
+/// `Inbox::receive_at_once`, if the turn is free.
+std::optional<Received> receive_at_once(PipeEnd& self, nb::handle into, bool may_wait) {
+  if (!self.inbox.try_take_turn()) {
+    return std::nullopt;
+  }
+  const std::unique_ptr<Inbox, decltype([](Inbox* inbox) { inbox->end_turn(); })> turn(&self.inbox);
+  return noting_errors(self, [&] { return self.inbox.receive_at_once(into, may_wait); });
+}
+
 void wait_connected(PipeEnd& self) {
   Status status;
   wait_in_slices({}, [&](Deadline until) {
@@ -234,9 +216,11 @@ nb::object error_of(const PipeEnd& self) {
 
 void bind_public_calls(nb::class_<PipeEnd>& type) {
   const auto timeout = nb::arg("timeout") = nb::none();
+  const auto blocks = nb::arg("blocks") = nb::none();
+  const auto block_bytes = nb::arg("block_bytes") = nb::none();
   type.def("send", send<Blocking>, nb::arg("tensors") = nb::tuple(),
            nb::arg("metadata") = nb::bytes(""), nb::kw_only(), timeout,
-           "Send a tensor, a list of them or a dict of named ones, with metadata.\n\n"
+           "Send a tensor, or a tree of lists, dicts, tensors and plain values.\n\n"
            "On return the tensors are free to change. Large ones wait for the peer to receive.\n"
            "A timeout withdraws the message, and the pipe goes on.")
       .def(
@@ -265,13 +249,14 @@ void bind_public_calls(nb::class_<PipeEnd>& type) {
       .def("expose", expose, nb::arg("region"), nb::kw_only(), nb::arg("offset") = 0,
            nb::arg("length") = nb::none(), nb::arg("writable") = false,
            "Open bytes of a region to the peer until `revoke`, and give the token to send it.")
-      .def("get", get<Blocking>, nb::arg("token"), nb::arg("into"), nb::kw_only(),
-           nb::arg("offset") = 0, timeout,
+      .def("get", reach<Blocking, GetPiece>, nb::arg("token"), nb::arg("into"), nb::kw_only(),
+           nb::arg("offset") = 0, blocks, block_bytes, timeout,
            "Fill tensors from what the peer has exposed.\n\n"
-           "They lie one after another from the byte `offset`, or each at its own.")
-      .def("put", put<Blocking>, nb::arg("token"), nb::arg("tensors"), nb::kw_only(),
-           nb::arg("offset") = 0, timeout,
-           "Write tensors to what the peer has exposed. `offset` is as in `get`.")
+           "They lie one after another from the byte `offset`, or each at its own.\n"
+           "With `blocks=(remote_ids, local_ids)`, `into` is a pool of blocks of `block_bytes`.")
+      .def("put", reach<Blocking, PutPiece>, nb::arg("token"), nb::arg("tensors"), nb::kw_only(),
+           nb::arg("offset") = 0, blocks, block_bytes, timeout,
+           "Write tensors to what the peer has exposed. The rest is as in `get`.")
       .def("abort", abort_pipe, "End the pipe at once. The peer sees it as lost.")
       .def_prop_ro(
           "closed", [](const PipeEnd& self) { return !self.pipe.status(); },
@@ -313,9 +298,11 @@ void bind_steps(nb::class_<PipeEnd>& type) {
              });
            })
       .def("_start_send", send<Starting>, nb::arg("tensors"), nb::arg("metadata"), timeout)
-      .def("_start_get", get<Starting>, nb::arg("token"), into, nb::arg("offset"), timeout)
-      .def("_start_put", put<Starting>, nb::arg("token"), nb::arg("tensors"), nb::arg("offset"),
-           timeout)
+      .def("_start_get", reach<Starting, GetPiece>, nb::arg("token"), into, nb::arg("offset"),
+           nb::arg("blocks").none(), nb::arg("block_bytes").none(), timeout)
+      .def("_start_put", reach<Starting, PutPiece>, nb::arg("token"), nb::arg("tensors"),
+           nb::arg("offset"), nb::arg("blocks").none(), nb::arg("block_bytes").none(), timeout)
+      .def("_recv_at_once", receive_at_once, into, nb::arg("may_wait"))
       .def("_start_revoke", revoke<Starting>, nb::arg("token"), timeout)
       .def("_start_close", close<Starting>, timeout)
       .def_prop_ro("_inbox", [](PipeEnd& self) -> Inbox& { return self.inbox; });
@@ -354,6 +341,8 @@ void bind_pipes(nb::module_& module) {
   const nb::class_<Pipe> handle(module, "PipeHandle");
   nb::class_<Inbox>(module, "Inbox")
       .def("try_take_turn", &Inbox::try_take_turn)
+      .def("reserve_turns", &Inbox::reserve_turns)
+      .def("receive_at_once", &Inbox::receive_at_once, nb::arg("into").none(), nb::arg("may_wait"))
       .def("check_process", &Inbox::check_process)
       .def_static("transfer_time", &Inbox::transfer_time, nb::arg("timeout").none())
       .def("end_turn", &Inbox::end_turn)

@@ -10,7 +10,65 @@ bool holds(nb::handle storage, std::uintptr_t start, std::uintptr_t end) {
          end - first <= nb::cast<std::size_t>(storage.attr("nbytes")());
 }
 
+/// DLPack's `DLPackExchangeAPI`, of major version 1.
+struct ExchangeTable {
+  std::uint32_t version[2];
+  const void* earlier;
+  const void* unused[3];
+  int (*view)(void* object, nb::dlpack::dltensor* out);
+};
+
+/// What was found in the `torch` that is loaded. The handles are never let go.
+struct Exchange {
+  nb::handle torch{};
+  nb::handle tensor{};
+  nb::handle parameter{};
+  nb::handle is_conj{};
+  nb::handle is_neg{};
+  const ExchangeTable* table = nullptr;
+};
+
+Exchange find_exchange(nb::handle torch) {
+  constexpr const char* name = "dlpack_exchange_api";
+  const auto member = [](nb::handle owner, const char* attribute) {
+    return nb::getattr(owner, attribute, nb::none()).release();
+  };
+  const nb::handle tensor = member(torch, "Tensor");
+  const nb::handle capsule = member(tensor, "__dlpack_c_exchange_api__");
+  const auto* table =
+      PyCapsule_IsValid(capsule.ptr(), name) != 0
+          ? static_cast<const ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), name))
+          : nullptr;
+  return {torch.inc_ref(),
+          tensor,
+          member(member(torch, "nn"), "Parameter"),
+          member(tensor, "is_conj"),
+          member(tensor, "is_neg"),
+          table != nullptr && table->version[0] == 1 && table->view != nullptr ? table : nullptr};
+}
+
 }  // namespace
+
+bool view_by_exchange(nb::handle object, nb::dlpack::dltensor& view) {
+  static Exchange exchange;
+  if (!object.type().is(exchange.tensor)) {
+    if (const nb::handle torch = find_torch(); torch.is_valid() && !torch.is(exchange.torch)) {
+      exchange = find_exchange(torch);
+    }
+    if (!object.type().is(exchange.tensor) && !object.type().is(exchange.parameter)) {
+      return false;
+    }
+  }
+  if (exchange.table == nullptr || exchange.is_conj(object).is(Py_True) ||
+      exchange.is_neg(object).is(Py_True)) {
+    return false;
+  }
+  if (exchange.table->view(object.ptr(), &view) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  return true;
+}
 
 TorchStorage::TorchStorage(nb::handle tensor, std::uintptr_t start, std::uintptr_t end)
     : start_(start), end_(end) {
@@ -31,8 +89,7 @@ TorchStorage::TorchStorage(nb::handle tensor, std::uintptr_t start, std::uintptr
     }
   }
   const std::string remedy = remedy_for(tensor);
-  refuse(std::string("this ") + Py_TYPE(tensor.ptr())->tp_name +
-         " does not own the memory of its elements" +
+  refuse(std::string("this ") + type_name_of(tensor) + " does not own the memory of its elements" +
          (remedy.empty() ? ": its storage was freed, as FSDP does to a resharded parameter, or it "
                            "never had one; use the full tensor while it is gathered"
                          : remedy));

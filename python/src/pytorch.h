@@ -1,5 +1,7 @@
 #pragma once
 
+#include <nanobind/ndarray.h>
+
 #include <cstdint>
 #include <string>
 
@@ -52,6 +54,17 @@ class TorchStorage {
 
 /// "; " and what to pass in place of a PyTorch tensor that wraps others. Empty for anything else.
 std::string remedy_for(nb::handle object);
+
+/// Fills in a view that owns nothing, by DLPack's C exchange. False for any object but a `Tensor`
+/// or a `Parameter` whose memory is its value, and for a PyTorch that has no exchange.
+bool view_by_exchange(nb::handle object, nb::dlpack::dltensor& view);
+
+/// PyTorch exports no tensor that needs a gradient.
+inline nb::object without_gradient(nb::handle object) {
+  return torch_of(object).is_valid() && nb::getattr(object, "requires_grad", nb::none()).is(Py_True)
+             ? object.attr("detach")()
+             : nb::borrow(object);
+}
 
 /// Lets autograd see that a tensor which it has saved is overwritten.
 inline void note_overwritten(nb::handle object) {

@@ -3,6 +3,8 @@
 Make a `Context`, `listen` in one process and `connect` in another, and then `send` and `recv`.
 """
 
+import importlib
+
 from tensorwire import _core
 from tensorwire._context import Context, Listener
 from tensorwire._core import Descriptor, Message, Region, Tensor, TensorInfo
@@ -24,10 +26,11 @@ from tensorwire._errors import (
     UnauthenticatedError,
     UnreachableError,
 )
-from tensorwire._group import Group, Work
+from tensorwire._group import Group
 from tensorwire._node import Node
 from tensorwire._pipe import Path, PendingCall, Pipe, Stats
 from tensorwire._selector import Selector, wait
+from tensorwire._work import Work
 
 __version__: str = _core.version()
 
@@ -65,6 +68,14 @@ __all__ = [
     "Work",
     "wait",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`tensorwire.ray` needs Ray, so it is imported only when it is used."""
+    if name != "ray":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("tensorwire.ray")
+
 
 # Tracebacks and pickles then use the public names.
 for _name in __all__:

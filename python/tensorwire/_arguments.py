@@ -70,6 +70,21 @@ def size(argument: str, given: Any) -> int:
     return count
 
 
+def setting(argument: str, given: Any) -> int | None:
+    """An option's number, whose range the library checks. It may be text, such as "0x8001"."""
+    if given is None:
+        return None
+    if not isinstance(given, str) and not hasattr(given, "__index__"):
+        raise wrong_type(argument, "an integer", given)
+    try:
+        number = int(given, 0) if isinstance(given, str) else operator.index(given)
+    except ValueError:
+        raise InvalidArgumentError(f"{argument} is {given!r}, which is not an integer") from None
+    if abs(number) >= 2**31:
+        raise InvalidArgumentError(f"{argument} is {number}, which is out of range")
+    return number
+
+
 def gpu_of(device: object) -> int | None:
     """The index of "cuda:N", or of a `torch.device` that prints so. None for the cpu."""
     match = re.fullmatch(r"cpu(?::0)?|cuda:(\d{1,9})", str(device).strip().lower())

@@ -80,7 +80,8 @@ class Sleeper:
         finally:
             self._future = None
             for operation in operations:
-                del waiters.futures[operation.id]
+                if waiters.futures.get(operation.id) is future:
+                    del waiters.futures[operation.id]
             if timer is not None:
                 timer.cancel()
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 import collections
+import contextlib
 import math
+from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING
 
 from tensorwire import _arguments, _core, _log, _process
 from tensorwire._arguments import Address, Addresses, Names, Timeout
 from tensorwire._awaiting import complete
-from tensorwire._errors import InvalidArgumentError
+from tensorwire._errors import CancelledError, ClosedError, InvalidArgumentError
 from tensorwire._pipe import Path, Pipe
 
 if TYPE_CHECKING:
@@ -27,6 +30,9 @@ class Context:
         channels: The only channels to use, such as "inline,stream".
         secret: With one, a pipe connects only if both ends have the same.
         peer_timeout: The seconds of silence after which a peer is lost: 30, or 0 for never.
+        lanes: How many TCP connections a large tensor is striped over.
+        log_level: The least that is logged, as for `logging`. By default, the logger's.
+        rdma_devices: The only devices or ports to use. The other `rdma_` options are numbers.
         max_message_bytes: The most that `recv` allocates for one message.
     """
 
@@ -38,6 +44,15 @@ class Context:
         channels: Names = None,
         secret: str | bytes | None = None,
         peer_timeout: Timeout = None,
+        lanes: int | None = None,
+        log_level: int | str | None = None,
+        rdma_devices: Names = None,
+        rdma_gid_index: int | None = None,
+        rdma_traffic_class: int | None = None,
+        rdma_pkey: int | None = None,
+        rdma_service_level: int | None = None,
+        rdma_timeout: int | None = None,
+        rdma_queue_pairs: int | None = None,
         max_message_bytes: int = 8 << 30,
     ) -> None:
         seconds = _core.seconds(peer_timeout, "peer_timeout")
@@ -50,8 +65,18 @@ class Context:
             _arguments.names("channels", channels or None),
             _arguments.text("secret", secret or None),
             None if seconds is None else math.ceil(seconds * 1000),
-            _log.library_level(),
+            _log.library_level(log_level),
             _process.log_mailbox(),
+            _arguments.setting("lanes", lanes),
+            _arguments.names("rdma_devices", rdma_devices or None),
+            [
+                _arguments.setting("rdma_gid_index", rdma_gid_index),
+                _arguments.setting("rdma_traffic_class", rdma_traffic_class),
+                _arguments.setting("rdma_pkey", rdma_pkey),
+                _arguments.setting("rdma_service_level", rdma_service_level),
+                _arguments.setting("rdma_timeout", rdma_timeout),
+                _arguments.setting("rdma_queue_pairs", rdma_queue_pairs),
+            ],
         )
         _process.close_at_exit(self)
 
@@ -114,6 +139,15 @@ class Context:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Context:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def __repr__(self) -> str:
+        return f"<tensorwire.Context {self._native.name()!r}>"
+
     def _adopt(self, handle: _core.PipeHandle) -> Pipe:
         return Pipe(handle, self._max_message_bytes, self)
 
@@ -163,6 +197,26 @@ class Listener:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> Listener:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Pipe]:
+        """The peers as they come, until the listener is closed."""
+        with contextlib.suppress(ClosedError, CancelledError):
+            while True:
+                yield self.accept()
+
+    async def __aiter__(self) -> AsyncIterator[Pipe]:
+        with contextlib.suppress(ClosedError, CancelledError):
+            while True:
+                yield await self.accept_async()
+
+    def __repr__(self) -> str:
+        return f"<tensorwire.Listener on {self.address}>"
 
     def _has_unclaimed(self) -> bool:
         return bool(self._unclaimed)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import operator
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from tensorwire import _arguments, _core
+from tensorwire import _arguments, _broadcast, _core, _tree
 from tensorwire._arguments import Address, Timeout
-from tensorwire._awaiting import Sleeper
+from tensorwire._awaiting import Countdown
 from tensorwire._context import Context
 from tensorwire._errors import Error, InvalidArgumentError
 from tensorwire._pipe import Path
+from tensorwire._work import GroupWork
 
 if TYPE_CHECKING:
-    from tensorwire._core import _TensorLike, _Tensors
+    from tensorwire._core import _TensorLike, _Tensors, _Tree
 
 # In the order of the library's, each with the other names that NumPy, MPI and PyTorch give it.
 _OPS = (
@@ -71,38 +73,6 @@ def _store_functions(
         return None if value is None else _arguments.text("a store's value", value)
 
     return put, get
-
-
-class Work:
-    """A call that is under way, and whose tensors are in use until it is done. It may be awaited."""
-
-    def __init__(self, native: _core.GroupWork) -> None:
-        self._native = native
-
-    def done(self) -> bool:
-        """Whether it has ended, well or not."""
-        return self._native.done()
-
-    def wait(self, timeout: Timeout = None) -> Any:
-        """What the blocking call gives or raises. A timeout or Ctrl-C ends only this wait."""
-        self._native.wait(timeout)
-        return self._native.result()
-
-    def cancel(self) -> None:
-        """Ask it to stop. For a collective, that fails the group."""
-        self._native.cancel()
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        return self._wait_async().__await__()
-
-    async def _wait_async(self) -> Any:
-        if not self.done():
-            operation = self._native.start_wait()
-            try:
-                await Sleeper().sleep(None, operation)
-            finally:
-                operation.stop()
-        return self.wait()
 
 
 class Group:
@@ -173,12 +143,46 @@ class Group:
         return self._call("barrier", None, None, async_op, timeout)
 
     def broadcast(
-        self, tensors: _Tensors, root: int = 0, *, async_op: bool = False, timeout: Timeout = None
+        self,
+        tensors: _Tree = None,
+        root: int = 0,
+        *,
+        framework: object = None,
+        device: object = None,
+        async_op: bool = False,
+        timeout: Timeout = None,
     ) -> Any:
-        """Overwrite every rank's tensors with the root's: one tensor, a list or a dict."""
-        return self._call(
-            "broadcast", None, tensors, async_op, timeout, rank=_integer("root", root)
-        )
+        """Give every rank the root's tensor or tree, and return it.
+
+        Another rank's `tensors` are filled, as by `Pipe.recv`. For a tree it may give None, and gets
+        fresh ones of that `framework`, on `device`. With `async_op`, which all ranks must then give,
+        a tree has only contiguous tensors, and is the same at each.
+        """
+        root = _integer("root", root)
+        if async_op or not (
+            tensors is None or isinstance(tensors, Mapping | list | tuple | Iterator | ValuesView)
+        ):
+            work = self._call("broadcast", None, tensors, async_op, timeout, rank=root)
+            return work if async_op else tensors
+        countdown = Countdown(timeout)
+
+        def spread(part: _Tensors) -> None:
+            self._call("broadcast", None, part, False, countdown.left(), rank=root)
+
+        _tree.converter(framework)
+        if root >= self.size:
+            spread(b"")  # It is refused, in the library's words.
+        send = _broadcast.prepare(tensors) if root == self.rank else None
+        into = None if send else _core.destination(tensors, device)
+        try:
+            if send is not None:
+                send(spread)
+                return tensors
+            message = _broadcast.receive(spread, into, self._context._max_message_bytes)
+        except BaseException as error:
+            self.abort(str(error))  # The others would wait for this rank's next step.
+            raise
+        return message.tree(framework)
 
     def reduce(
         self,
@@ -320,6 +324,12 @@ class Group:
         with contextlib.suppress(*(() if kind is None else (Error,))):
             self.close()
 
+    async def __aenter__(self) -> Group:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await asyncio.to_thread(self.__exit__, kind)
+
     def __repr__(self) -> str:
         return f"<tensorwire.Group, rank {self.rank} of {self.size}>"
 
@@ -343,6 +353,6 @@ class Group:
         tag = tag and _integer("tag", tag, -(2**31))
         work = self._native.start(kind, inputs, outputs, op, rank, tag, timeout)
         if async_op:
-            return Work(work)
+            return GroupWork(work)
         work.finish()
         return work.result()

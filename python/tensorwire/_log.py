@@ -6,7 +6,7 @@ import select
 import threading
 
 from tensorwire import _core
-from tensorwire._errors import ResourceExhaustedError
+from tensorwire._errors import InvalidArgumentError, ResourceExhaustedError
 
 # In the order of the library's levels.
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR)
@@ -15,11 +15,19 @@ _STOP = len(_LEVELS)
 _logger = logging.getLogger("tensorwire")
 
 
-def library_level() -> int | None:
-    """The least level that the logger wants, unless the environment decides."""
-    if os.environ.get("TENSORWIRE_LOG"):
+def library_level(given: int | str | None) -> int | None:
+    """If none is given, the least that the logger wants, unless the environment decides."""
+    if given is None and os.environ.get("TENSORWIRE_LOG"):
         return None
-    return sum(level < _logger.getEffectiveLevel() for level in _LEVELS)
+    least = _logger.getEffectiveLevel() if given is None else given
+    if isinstance(least, str):
+        name = least.strip().upper()
+        least = logging.CRITICAL if name == "OFF" else logging.getLevelName(name)
+    if not isinstance(least, int):
+        raise InvalidArgumentError(
+            f"log_level is {given!r}; give debug, info, warning, error or off"
+        )
+    return sum(level < least for level in _LEVELS)
 
 
 class Relay:

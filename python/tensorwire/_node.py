@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any
 
-from tensorwire import _arguments, _core
+from tensorwire import _arguments, _core, _tree
 from tensorwire._arguments import Address, Addresses, Timeout
-from tensorwire._awaiting import complete
+from tensorwire._awaiting import Countdown, complete, complete_transfer
 from tensorwire._context import Context
-from tensorwire._pipe import Pipe
+from tensorwire._pipe import Pipe, on_streams_of
+
+if TYPE_CHECKING:
+    from tensorwire._core import _Bytes, _Tree
+
+
+def _ticket_of(given: _Bytes) -> bytes:
+    try:
+        return bytes(memoryview(given))
+    except TypeError:
+        raise _arguments.wrong_type("ticket", "the bytes that `publish` gave", given) from None
 
 
 class Node:
@@ -68,8 +81,65 @@ class Node:
         await complete(operation)
         return self._adopt(peer, operation)
 
+    def publish(self, tree: _Tree) -> bytes:
+        """Give a ticket, by which any node can fetch a tensor or a tree with no call here.
+
+        The tensors are held, and not copied. Do not change them until `withdraw`.
+        """
+        return self._native.publish(tree)
+
+    def withdraw(self, ticket: _Bytes) -> None:
+        """End a ticket. Each fetch has had the tensors whole, or raises `RevokedError`."""
+        self._native.withdraw(_ticket_of(ticket))
+
+    async def withdraw_async(self, ticket: _Bytes) -> None:
+        """As `withdraw`."""
+        await asyncio.to_thread(self.withdraw, ticket)
+
+    def fetch(
+        self,
+        ticket: _Bytes,
+        into: _Tree = None,
+        *,
+        framework: object = None,
+        device: object = None,
+        timeout: Timeout = None,
+    ) -> Any:
+        """What was published. The arguments are those of `Pipe.recv` and `Message.tree`.
+
+        After a failure, `into` may hold anything.
+        """
+        countdown, target = Countdown(timeout), _core.destination(into, device)
+        _tree.converter(framework)
+        fetch = self._native.new_fetch()
+        fetch.begin(_ticket_of(ticket), countdown.left())
+        fetch.read(target, self._context._max_message_bytes, countdown.left())
+        return fetch.finish().tree(framework)
+
+    def fetch_async(
+        self,
+        ticket: _Bytes,
+        into: _Tree = None,
+        *,
+        framework: object = None,
+        device: object = None,
+        timeout: Timeout = None,
+    ) -> Coroutine[Any, Any, Any]:
+        """As `fetch`."""
+        target, fetch = _core.destination(into, device), self._native.new_fetch()
+        _tree.converter(framework)
+        start_read = on_streams_of(target, fetch.start_read)
+
+        async def run() -> Any:
+            countdown, limit = Countdown(timeout), self._context._max_message_bytes
+            await complete(fetch.start_begin(_ticket_of(ticket), countdown.left()))
+            await complete_transfer(start_read(target, limit, countdown.left()))
+            return fetch.finish().tree(framework)
+
+        return run()
+
     def close(self) -> None:
-        """Stop listening, and start to close every pipe."""
+        """Stop listening, withdraw every ticket, and start to close every pipe."""
         self._native.close()
         self._pipes.clear()
 
@@ -78,6 +148,12 @@ class Node:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> Node:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
 
     def __repr__(self) -> str:
         return f"<tensorwire.Node {self.name!r} on {self.address}>"

@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
 import sys
+import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorwire import _core, _process
+from tensorwire import _background, _core, _process
 from tensorwire._arguments import Timeout
 from tensorwire._awaiting import Countdown, complete_transfer
-from tensorwire._errors import Error
+from tensorwire._errors import ClosedError, Error
 from tensorwire._receiving import Call, Line, await_message, await_read, take_turn
+from tensorwire._work import SendWork, Work
 
 if TYPE_CHECKING:
     from tensorwire._context import Context
-    from tensorwire._core import _Bytes, _Destination, _Tensors
+    from tensorwire._core import _Blocks, _Bytes, _Destination, _Tensors, _Tree
 
 
 _Result = TypeVar("_Result")
+# After this many calls that ended at once, a coroutine lets the other tasks run.
+_LONGEST_STREAK = 32
 
 
-def _on_streams_of(
-    tensors: _Tensors | None, start: Callable[..., _Result]
-) -> Callable[..., _Result]:
+def on_streams_of(tensors: _Destination, start: Callable[..., _Result]) -> Callable[..., _Result]:
     """`start`, made to follow the GPU work on these tensors as it stands, whenever it is called."""
     streams = _core.order_gpu_work(tensors)
     if not streams:
@@ -90,6 +93,10 @@ class Pipe(_core.Pipe):
         super().__init__(handle, max_message_bytes)
         self._context = context
         self._line: Line | None = None
+        self._reserved_line: Line | None = None
+        self._streak = 0
+        self._sends: collections.deque[Work] = collections.deque()
+        self._sends_lock = threading.RLock()
 
     def paths(self) -> list[Path]:
         """Every transport and channel: in use by this pipe, or why not."""
@@ -119,6 +126,24 @@ class Pipe(_core.Pipe):
         finally:
             self._release_exposed()
 
+    def __iter__(self) -> Iterator[_core.Message]:
+        """The messages, until the peer closes the pipe. Any other end is raised."""
+        with contextlib.suppress(ClosedError):
+            while True:
+                yield self.recv()
+
+    async def __aiter__(self) -> AsyncIterator[_core.Message]:
+        with contextlib.suppress(ClosedError):
+            while True:
+                yield await self.recv_async()
+
+    def __repr__(self) -> str:
+        if (error := self.error) is not None:
+            state = f"ended: {error.code}"
+        else:
+            state = "by " + ", ".join(path.name for path in self.paths() if path.active)
+        return f"<tensorwire.Pipe to {self.peer_name!r} at {self.peer_address}, {state}>"
+
     def __enter__(self) -> Pipe:
         return self
 
@@ -139,29 +164,68 @@ class Pipe(_core.Pipe):
 
     # The calls that take tensors note the caller's streams at once, while they are current.
 
+    def isend(
+        self, tensors: _Tree = (), metadata: _Bytes = b"", *, timeout: Timeout = None
+    ) -> Work:
+        """Start a `send`, and return at once."""
+        work = SendWork(self._start_send(tensors, metadata, timeout))
+        with self._sends_lock:
+            while self._sends and self._sends[0].done():
+                self._sends.popleft()
+            if not work.done():
+                self._sends.append(work)
+        return work
+
+    def irecv(self, into: _Tree = None, *, device: object = None, timeout: Timeout = None) -> Work:
+        """Start a `recv`, and return at once. It gets its message before any later call does."""
+        start_read = on_streams_of(into, self._inbox.start_read)
+        call = Call(receives=True, into=_core.destination(into, device), reserved=True)
+        countdown = Countdown(timeout)
+        self._inbox.reserve_turns(1)
+        return _background.start(
+            self._receive_in_turn(call, start_read, countdown),
+            then=lambda: self._inbox.reserve_turns(-1),
+        )
+
     def send_async(
-        self, tensors: _Tensors = (), metadata: _Bytes = b"", *, timeout: Timeout = None
+        self, tensors: _Tree = (), metadata: _Bytes = b"", *, timeout: Timeout = None
     ) -> Coroutine[Any, Any, None]:
         """As `send`. Cancelling it withdraws the message, unless the peer has it already."""
-        return self._run(_on_streams_of(tensors, self._start_send), tensors, metadata, timeout)
+        return self._run(on_streams_of(tensors, self._start_send), tensors, metadata, timeout)
 
     def recv_async(
-        self, into: _Tensors | None = None, *, device: object = None, timeout: Timeout = None
+        self, into: _Tree = None, *, device: object = None, timeout: Timeout = None
     ) -> Coroutine[Any, Any, _core.Message]:
         """As `recv`. If it is cancelled or times out, the next call gets the message.
 
         With `into`, stopping it during the transfer drops the message. Calls that are pending
         together get their messages in order, and the transfers overlap.
         """
-        start_read = _on_streams_of(into, self._inbox.start_read)
+        start_read = on_streams_of(into, self._inbox.start_read)
         return self._receive(_core.destination(into, device), start_read, timeout)
 
     async def _receive(
         self, into: _Destination, start_read: Callable[..., None], timeout: Timeout
     ) -> _core.Message:
-        is_fresh = into is None or isinstance(into, _core.Fresh)
         countdown = Countdown(timeout)
-        async with self._turn(Call(receives=True, into=into), countdown) as (inbox, line):
+        tried = self._streak < _LONGEST_STREAK and not self._line
+        if tried and (message := self._recv_at_once(into, Call.count == 0)) is not None:
+            self._streak += 1
+            return message
+        call = Call(receives=True, into=into)
+        return await self._receive_in_turn(call, start_read, countdown, tried)
+
+    async def _receive_in_turn(
+        self, call: Call, start_read: Callable[..., None], countdown: Countdown, tried: bool = False
+    ) -> _core.Message:
+        into = call.into
+        is_fresh = into is None or isinstance(into, _core.Fresh)
+        async with self._turn(call, countdown) as (inbox, line):
+            streak, self._streak = self._streak, 0
+            if streak >= _LONGEST_STREAK:
+                await asyncio.sleep(0)
+            if not tried and (message := inbox.receive_at_once(into, Call.count == 1)) is not None:
+                return message
             while True:
                 await await_message(inbox, countdown)
                 left = countdown.left()
@@ -198,10 +262,14 @@ class Pipe(_core.Pipe):
         into: _Tensors,
         *,
         offset: int | Sequence[int] = 0,
+        blocks: _Blocks | None = None,
+        block_bytes: int | None = None,
         timeout: Timeout = None,
     ) -> Coroutine[Any, Any, None]:
         """As `get`."""
-        return self._run(_on_streams_of(into, self._start_get), token, into, offset, timeout)
+        return self._run(
+            on_streams_of(into, self._start_get), token, into, offset, blocks, block_bytes, timeout
+        )
 
     def put_async(
         self,
@@ -209,10 +277,20 @@ class Pipe(_core.Pipe):
         tensors: _Tensors,
         *,
         offset: int | Sequence[int] = 0,
+        blocks: _Blocks | None = None,
+        block_bytes: int | None = None,
         timeout: Timeout = None,
     ) -> Coroutine[Any, Any, None]:
         """As `put`."""
-        return self._run(_on_streams_of(tensors, self._start_put), token, tensors, offset, timeout)
+        return self._run(
+            on_streams_of(tensors, self._start_put),
+            token,
+            tensors,
+            offset,
+            blocks,
+            block_bytes,
+            timeout,
+        )
 
     async def revoke_async(self, token: _Bytes, *, timeout: Timeout = None) -> None:
         """As `revoke`."""
@@ -233,9 +311,15 @@ class Pipe(_core.Pipe):
     def _note_unclaimed(self) -> None:
         _process.note_unclaimed(self)
 
-    async def _run(self, start: Callable[..., _core.Operation], *arguments: object) -> None:
+    async def _run(self, start: Callable[..., _core.Operation | None], *arguments: object) -> None:
         try:
-            await complete_transfer(start(*arguments))
+            if (operation := start(*arguments)) is not None:
+                await complete_transfer(operation)
+            elif self._streak < _LONGEST_STREAK:
+                self._streak += 1
+            else:
+                self._streak = 0
+                await asyncio.sleep(0)
         except Error as error:
             self._note_error(type(error))
             raise
@@ -256,9 +340,10 @@ class Pipe(_core.Pipe):
         inbox = self._inbox
         inbox.check_process()
         loop = asyncio.get_running_loop()
-        line = self._line
+        line = self._reserved_line if call.reserved else self._line
         if line is None or line.loop is not loop:
-            line = self._line = Line(loop)
+            line = Line(loop)
+            setattr(self, "_reserved_line" if call.reserved else "_line", line)
         line.join(call)
         try:
             await take_turn(inbox, line, call, countdown)

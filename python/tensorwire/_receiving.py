@@ -24,8 +24,14 @@ _STILL_ARRIVING = "timed out while the message was still arriving; a later call 
 class Call(Sleeper):
     """One call that needs the turn: a `recv_async` if it `receives`, or a peek or a discard."""
 
-    def __init__(self, *, receives: bool = False, into: _Destination = None) -> None:
+    # How many are in the lines of this process.
+    count = 0
+
+    def __init__(
+        self, *, receives: bool = False, into: _Destination = None, reserved: bool = False
+    ) -> None:
         super().__init__()
+        self.reserved = reserved
         self.receives = receives
         self.into = into
 
@@ -37,6 +43,9 @@ class Line:
         self.loop = loop
         self._calls: OrderedDict[Call, None] = OrderedDict()
 
+    def __len__(self) -> int:
+        return len(self._calls)
+
     def first(self) -> Call:
         return next(iter(self._calls))
 
@@ -46,11 +55,13 @@ class Line:
 
     def join(self, call: Call) -> None:
         self._calls[call] = None
+        Call.count += 1
         self.first().wake()  # It may read ahead for this one.
 
     def leave(self, call: Call) -> None:
         was_first = self.first() is call
         del self._calls[call]
+        Call.count -= 1
         if was_first and self._calls:
             self.first().wake()
 
@@ -60,7 +71,7 @@ async def take_turn(inbox: _core.Inbox, line: Line, call: Call, countdown: Count
         if countdown.left() == 0:
             raise TimedOutError(_BEHIND_ANOTHER)
         await call.sleep(countdown.left())
-    while not inbox.try_take_turn():
+    while not inbox.try_take_turn(call.reserved):
         if countdown.left() == 0:
             raise TimedOutError(_BEHIND_ANOTHER)
         await asyncio.sleep(_TURN_POLL_SECONDS)

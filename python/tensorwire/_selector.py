@@ -93,6 +93,12 @@ class Selector:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Selector:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
 
 def wait(members: Iterable[_Given], timeout: Timeout = None) -> list[_Given]:
     """Those of the pipes and listeners that have a message or a peer, or have ended.
