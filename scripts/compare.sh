@@ -3,6 +3,7 @@
 
 peer_packages=(libtensorpipe-dev libucx-dev)
 pyzmq=pyzmq==27.3.0
+paged_peers=(nixl-cu12==1.5.2 mooncake-transfer-engine-non-cuda==0.3.13.post1)
 recent_ucx_version=1.22
 recent_ucx=${DEV_UCX_PREFIX:-$build_root/ucx-$recent_ucx_version}
 open_mpi=${DEV_MPI_PREFIX:-$build_root/openmpi-5}
@@ -51,6 +52,19 @@ prepare_python_contestants() {
   compare_command+=(--python "$python" --python-path "$python_package:$extras")
 }
 
+prepare_job_contestants() {
+  local peers=$build_root/${paged_peers[0]}
+  if ! need_torch; then
+    say "leaving out the jobs in Python: install micromamba, or set DEV_TORCH_PREFIX"
+    return 0
+  fi
+  prepare_python_contestants
+  need_models_environment
+  [[ -d $peers/mooncake ]] || install_beside "$torch_python" "$peers" "${paged_peers[@]}"
+  compare_command+=(--jobs "$models_environment/bin/python")
+  compare_command+=(--jobs-path "$python_package:$build_root/$pyzmq:$peers")
+}
+
 # prepare_torch_contestants ROWS
 prepare_torch_contestants() {
   local python=$torch_python
@@ -87,6 +101,9 @@ prepare_comparison() {
   fi
   if grep -qE '^(rpc-|c10d)' <<<"$rows"; then
     prepare_torch_contestants "$rows"
+  fi
+  if grep -qE '^(paged|server|ray|broadcast)-' <<<"$rows"; then
+    prepare_job_contestants
   fi
   if grep -q ^allreduce- <<<"$rows"; then
     prepare_all_reduce_contestants

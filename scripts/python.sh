@@ -52,3 +52,13 @@ suite_python() {
   count_pytest env "PYTHONPATH=$python_package" "TENSORWIRE_BUILD=$release" \
     "TENSORWIRE_INSTALLER=$tools/bin/python" "$python" -m pytest "$root/tests/python" "$@"
 }
+
+# The examples on a real model, and real Ray.
+suite_jobs() {
+  need_torch || die "this needs PyTorch: install micromamba, or set DEV_TORCH_PREFIX"
+  build_python
+  need_models_environment
+  need_host_tools
+  count_pytest env "PYTHONPATH=$python_package:$root/scripts" \
+    "$models_environment/bin/python" -m pytest "$root/tests/jobs" "$@"
+}

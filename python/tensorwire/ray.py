@@ -1,6 +1,6 @@
 """A Ray Direct Transport on tickets.
 
-Call `register()` before making the actors, and mark a method with
+Call `register()` before defining the actors' classes, and mark a method with
 `@ray.method(tensor_transport="tensorwire")`. Its PyTorch tensors then skip the object store.
 """
 

@@ -3,7 +3,8 @@
 The shm- and tcp- rows also have the last release, given git history and no DEV_BRIEF.
 The python- rows put its Python package beside gloo, pyzmq and multiprocessing.Pipe, and the
 rpc- rows its backend for torch.distributed.rpc beside the stock one. The allreduce- rows put its
-groups beside Open MPI, and the c10d rows its backend for torch.distributed beside gloo.
+groups beside Open MPI, and the c10d rows its backend for torch.distributed beside gloo. The
+paged-, server-, ray- and broadcast- rows are jobs in Python, beside NIXL, Mooncake, pyzmq and Ray.
 The status is 1 if a contestant failed. A missed target does not change it.
 """
 
@@ -19,6 +20,7 @@ from .contestants import (
     all_reduce_contestants,
     c10d_contestants,
     find_contestants,
+    job_contestants,
     python_contestants,
     release_contestants,
     rpc_contestants,
@@ -71,6 +73,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--python", type=Path, help=argparse.SUPPRESS)
     add("--python-path", default="", help=argparse.SUPPRESS)
     add("--gloo", action="store_true", help=argparse.SUPPRESS)
+    add("--jobs", type=Path, help=argparse.SUPPRESS)
+    add("--jobs-path", default="", help=argparse.SUPPRESS)
     add("--torch", type=Path, help=argparse.SUPPRESS)
     add("--torch-path", default="", help=argparse.SUPPRESS)
     add("--mpi", type=Path, help=argparse.SUPPRESS)
@@ -126,6 +130,10 @@ def main() -> int:
         if arguments.python:
             python = Interpreter(arguments.python, arguments.python_path, arguments.gloo)
             found += python_contestants(arguments.programs, python, checkpoint)
+        if arguments.jobs:
+            found += job_contestants(
+                arguments.programs, arguments.jobs, arguments.jobs_path, arguments.isolated
+            )
         if arguments.torch:
             found += rpc_contestants(arguments.torch, arguments.torch_path)
             found += c10d_contestants(arguments.torch, arguments.torch_path)

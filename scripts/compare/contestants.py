@@ -14,7 +14,10 @@ from .rows import (
     DEFAULT_UCX,
     GLOO,
     MEMCPY,
+    MOONCAKE,
     MULTIPROCESSING,
+    NIXL,
+    OBJECT_STORE,
     OPEN_MPI,
     OURS,
     OURS_CPP,
@@ -91,6 +94,23 @@ RPC = (
     ("PyTorch THP", STOCK_THP, "tensorpipe", "1"),
     ("PyTorch uv", STOCK_UV, "tensorpipe-uv", "0"),
 )
+
+# Name, transport, groups, driver and library.
+JOBS = (
+    ("Tensorwire allocated", "paged", (OURS,), "paged", "tensorwire-allocated"),
+    ("Tensorwire registered", "paged", (OURS,), "paged", "tensorwire-registered"),
+    ("NIXL", "paged", (NIXL,), "paged", "nixl"),
+    ("Mooncake tcp", "paged", (MOONCAKE,), "paged", "mooncake"),
+    ("Tensorwire server", "server", (OURS,), "server", "tensorwire"),
+    ("pyzmq server", "server", (PYZMQ,), "server", "pyzmq"),
+    ("Tensorwire in Ray", "ray", (OURS,), "weights", "ray-tensorwire"),
+    ("Ray object store", "ray", (BEST_RIVAL, OBJECT_STORE), "weights", "ray-object-store"),
+    ("Ray gloo", "ray", (BEST_RIVAL, GLOO), "weights", "ray-gloo"),
+    ("Tensorwire broadcast", "broadcast", (OURS,), "weights", "tensorwire"),
+    ("gloo broadcast", "broadcast", (GLOO,), "weights", "gloo"),
+)
+# These listen on every address, so they are for a private network namespace only.
+EXPOSED = ("mooncake", "ray-")
 
 COLLECTIVES_DRIVER = PYTHON_DRIVER.with_name("torch_collectives_driver.py")
 # Its own shared memory, with and without the kernel's single copy, and its UCX.
@@ -181,6 +201,19 @@ def python_contestants(
         yield Contestant(name, "python", groups, Program(command, settings, has_cold=False))
     native = Program((f"{programs}/compare-tensorwire", "default"), has_cold=False)
     yield Contestant("Tensorwire C++", "python", (OURS_CPP,), native)
+
+
+def job_contestants(
+    programs: Path, python: Path, path: str, isolated: bool
+) -> Iterator[Contestant]:
+    settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo"}
+    settings["PYTHONPATH"] = f"{path}:{PYTHON_DRIVER.parent}"
+    for name, transport, groups, driver, library in JOBS:
+        if isolated or not library.startswith(EXPOSED):
+            command = (str(python), "-B", f"{PYTHON_DRIVER.parent}/{driver}_driver.py", library)
+            yield Contestant(name, transport, groups, Program(command, settings, has_cold=False))
+    native = Program((f"{programs}/compare-tensorwire", "default"), has_cold=False)
+    yield Contestant("Tensorwire C++ paged", "paged", (OURS_CPP,), native)
 
 
 def rpc_contestants(python: Path, path: str) -> Iterator[Contestant]:

@@ -43,6 +43,10 @@ STOCK_THP = "TensorPipe backend, THP"
 STOCK_UV = "TensorPipe backend, uv"
 # In the allreduce- rows; and in the c10d- rows, OURS is the backend of torch.distributed.
 OPEN_MPI = "Open MPI"
+# In the rows of Python's jobs.
+NIXL = "NIXL"
+MOONCAKE = "Mooncake"
+OBJECT_STORE = "object store"
 
 LIBRARIES = (OURS, BEST_UCX, DEFAULT_UCX, TENSORPIPE)
 RELEASED_TWINS = {OURS: RELEASE, OURS_POLL: RELEASE_POLL}
@@ -401,6 +405,59 @@ def collective_rows() -> list[Row]:
     ]
 
 
+def job_rows() -> list[Row]:
+    def paged(test: str, count: int, size: int, groups: tuple[str, ...], target: Target) -> Row:
+        return Row(
+            f"paged-{test}-{count}x{size_name(size).replace(' ', '')}",
+            f"A {test} of {count:,} blocks of {size_name(size)} from Python",
+            Case(test, ((count, size),), region=True, scattered=True),
+            (BANDWIDTH,),
+            (OURS, *groups),
+            (target,),
+        )
+
+    weights = Case("stream", model_weights())
+    return [
+        paged("get", 4096, 4 * KIB, (OURS_CPP,), Target(1 / 1.2, OURS_CPP)),
+        *(
+            paged(test, 1024, 32 * KIB, (NIXL, MOONCAKE), Target(3, NIXL))
+            for test in ("get", "put")
+        ),
+        Row(
+            "server-64x4KiB",
+            "An echo server on one thread, 64 clients of 4 KiB",
+            replace(single("selector", 4 * KIB), senders=64),
+            (CALLS,),
+            (OURS, PYZMQ),
+            (Target(2, PYZMQ),),
+        ),
+        Row(
+            "server-asyncio-4KiB",
+            "An echo of 4 KiB under asyncio",
+            single("asyncio", 4 * KIB),
+            (CALLS,),
+            (OURS, PYZMQ),
+            (Target(1.5, PYZMQ),),
+        ),
+        Row(
+            "ray-weights",
+            "GPT-2's weights between Ray actors",
+            weights,
+            (BANDWIDTH,),
+            (OURS, BEST_RIVAL, OBJECT_STORE, GLOO),
+            (Target(3, BEST_RIVAL),),
+        ),
+        Row(
+            "broadcast-weights",
+            "GPT-2's weights to 3 workers",
+            replace(weights, senders=4),
+            (BANDWIDTH,),
+            (OURS, GLOO),
+            (Target(2, GLOO),),
+        ),
+    ]
+
+
 def beside_release(row: Row) -> Row:
     """Each mode must be no slower than it was. Memory and idling keep their fixed bounds."""
     pairs = {ours: theirs for ours, theirs in RELEASED_TWINS.items() if ours in row.groups}
@@ -414,4 +471,5 @@ ROWS = (
     *python_rows(),
     *rpc_rows(),
     *collective_rows(),
+    *job_rows(),
 )

@@ -7,6 +7,7 @@ cluster_test = executable(
   'node_test.cpp',
   'point_to_point_test.cpp',
   'processes_test.cpp',
+  'tickets_test.cpp',
   dependencies: test_support_dep,
   override_options: test_options,
 )

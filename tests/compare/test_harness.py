@@ -187,6 +187,13 @@ def test_a_contestant_that_fails_is_reported(monkeypatch):
     assert "Failures" in done.stdout
 
 
+def test_pythons_jobs_are_measured_beside_their_peers(tmp_path):
+    if "--jobs" not in os.environ["COMPARE_COMMAND"].splitlines():
+        pytest.skip("PyTorch is not installed")
+    results = measure(tmp_path, "--rounds", 1, "--rows", "^(paged-put|server)")
+    assert [one["value"] > 0 for one in results["verdicts"]] == [True] * 3
+
+
 @pytest.mark.parametrize("arguments", [("--rows", "nothing"), ("--rows", "("), ("--rounds", 0)])
 def test_bad_arguments_are_refused(arguments):
     assert "Traceback" not in compare(*arguments, status=2).stderr

@@ -238,3 +238,23 @@ def test_nodes_share_one_pipe_and_dial_again():
         first.close()
         with pytest.raises(tensorwire.ClosedError):
             first.pipe("second")
+
+
+def test_a_tree_is_broadcast_to_ranks_that_have_nothing_or_their_own():
+    def body(group):
+        weight = np.arange(6.0).reshape(2, 3)
+        if group.rank == 0:
+            return group.broadcast({"w": weight, "tied": weight, "step": 7})
+        own = {"w": np.zeros((3, 2)).T, "tied": np.zeros((2, 3))} if group.rank == 1 else None
+        tree = group.broadcast(own, framework="numpy")
+        assert np.shares_memory(tree["w"], tree["tied"]) == (own is None)
+        assert all(np.array_equal(tensor, weight) for tensor in (own or {}).values())
+        return tree
+
+    assert len(set(map(repr, on_ranks(3, body)))) == 1
+
+    def mismatched(group):
+        with pytest.raises(tensorwire.Error, match="no buffer .*/w"):
+            group.broadcast({"wx"[group.rank]: np.ones(1)})
+
+    on_ranks(2, mismatched)

@@ -104,7 +104,7 @@ def test_what_cannot_cross_is_refused_with_the_reason(pair: Pair, value: Any, re
     assert bytes(cross(pair, b"next").tensors[0]) == b"next"
 
 
-@pytest.mark.parametrize("value", ["text", [1.5], [[CUBE]], {1: CUBE}])
+@pytest.mark.parametrize("value", ["text", 1.5, [[object()]], {1.5: CUBE}])
 def test_other_objects_are_type_errors(pair: Pair, value: Any) -> None:
     with pytest.raises(TypeError):
         pair[0].send(value)
@@ -213,7 +213,7 @@ def test_into_fills_buffers_by_position_or_by_name(pair: Pair) -> None:
         np.zeros(59, int),
         np.zeros((3, 4, 5), float),
         np.zeros((5, 4, 3), int),
-        np.zeros((5, 4, 3), int).T,
+        OnlyDLPack(np.zeros((5, 4, 3), int).T),
         np.zeros((3, 4, 5), ">i8"),
         bytes(CUBE.nbytes),
         bytearray(CUBE.nbytes),

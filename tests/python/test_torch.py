@@ -41,7 +41,6 @@ def test_tensors_whose_memory_is_not_their_value_are_refused(pair: Pair) -> None
     for tensor, reason in [
         (conjugate, "conjugate"),
         (conjugate.imag, "resolve_neg"),
-        (torch.ones(1, requires_grad=True), "detach"),
         (torch.eye(2).to_sparse(), "layout"),
     ]:
         with pytest.raises(tensorwire.InvalidArgumentError, match=reason):
@@ -64,3 +63,20 @@ def test_autograd_sees_that_a_saved_tensor_was_received_into(pair: Pair) -> None
         loss.backward()
     with torch.inference_mode():
         cross(pair, saved, into=torch.ones(3))
+
+
+def test_whole_models_and_optimizers(pair):
+    def make():
+        return torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.Conv2d(4, 4, 3))
+
+    model, other = make(), make().to(memory_format=torch.channels_last)
+    cross(pair, dict(model.named_parameters()), dict(other.named_parameters()))
+    assert all(map(torch.equal, model.parameters(), other.parameters()))
+    assert len(cross(pair, model.state_dict().values(), other.parameters()).tensors) == 4
+    cross(pair, {"0.bias": torch.ones(4)}, other.state_dict())
+    assert other[0].bias.tolist() == [1.0] * 4
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(1, 3, 5, 5)).sum().backward()
+    optimizer.step()
+    state = optimizer.state_dict()
+    assert repr(cross(pair, state).tree(torch)) == repr(state)
