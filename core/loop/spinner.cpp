@@ -17,6 +17,9 @@ using namespace std::chrono_literals;
 constexpr Duration spin_limit = 100us;
 /// Longer than a round trip on loopback TCP, which a yield would delay.
 constexpr Duration yield_interval = 30us;
+/// Under the spin's limit, or else one slow yield would be the last, and a shared core go
+/// unnoticed.
+constexpr Duration longest_yield_interval = 80us;
 constexpr int waits_per_yield = 16;
 /// A yield that took less than this ran no other thread.
 constexpr Duration context_switch = 1200ns;
@@ -54,9 +57,9 @@ Spinner::Advice Spinner::consider() noexcept {
     }
     if (due) {
       // Where system calls are slow, they must still take a small share of the wait.
-      interval_ = core_is_shared_
-                      ? yield_interval
-                      : std::clamp(waits_per_yield * (back - now), yield_interval, spin_limit);
+      interval_ = core_is_shared_ ? yield_interval
+                                  : std::clamp(waits_per_yield * (back - now), yield_interval,
+                                               longest_yield_interval);
       next_yield_ = back + interval_;
     }
   }
