@@ -371,6 +371,10 @@ Slicing choose_slicing(const Topology& topology, Kind kind, Sizes sizes) noexcep
                 parts == 1 ? sizes.longest : aligned((sizes.longest + parts - 1) / parts)};
   }
   std::size_t bytes = sizes.on_device ? device_bytes : is_local ? local_bytes : remote_bytes;
+  if (kind == Kind::broadcast && topology.size() > 2) {
+    // Each slice wakes every rank of the chain in turn.
+    bytes = std::max(bytes, 4 * local_bytes);
+  }
   if (reduces(kind) && blocks > 1) {
     // The longest message has half the blocks.
     bytes = aligned(std::min(std::max(2 * bytes / blocks, min_reduced_block_bytes),
