@@ -10,13 +10,22 @@ project(
 threads_dep = dependency('threads')
 fmt_dep = dependency('fmt', version: '>=8.1', include_type: 'system')
 uv_dep = dependency('libuv', version: '>=1.43', include_type: 'system')
-sodium_dep = dependency('libsodium', version: '>=1.0.18', include_type: 'system')
+is_for_torch = get_option('torch-python') != ''
+sodium_dep = dependency('libsodium', version: '>=1.0.18', include_type: 'system', static: is_for_torch)
 # What a program that links the static library must find through pkg-config.
 module_deps = [fmt_dep, uv_dep, sodium_dep]
 
 # At -O3, g++ reports an overflow in fmt 9's parser that cannot happen.
 if meson.get_compiler('cpp').get_id() == 'gcc' and fmt_dep.version().version_compare('<10')
   add_project_arguments('-Wno-stringop-overflow', language: 'cpp')
+endif
+
+# These go where the system's fmt, or the libstdc++ that it needs, may not be.
+if is_for_torch or get_option('python') == 'manylinux'
+  fmt_dep = declare_dependency(
+    compile_args: '-DFMT_HEADER_ONLY',
+    dependencies: fmt_dep.partial_dependency(compile_args: true, includes: true),
+  )
 endif
 
 # The RDMA libraries are loaded at run time, so only their headers are needed.
@@ -78,7 +87,7 @@ tensorwire_lib = library(
   'tensorwire',
   library_sources,
   include_directories: private_includes,
-  dependencies: [threads_dep, dl_dep, cuda_headers_dep, module_deps],
+  dependencies: [threads_dep, dl_dep, cuda_headers_dep, fmt_dep, uv_dep, sodium_dep],
   cpp_args: ['-DTENSORWIRE_VERSION="@0@"'.format(meson.project_version()), speed_args],
   gnu_symbol_visibility: 'inlineshidden',
   link_args: ['-Wl,--version-script=' + exports],

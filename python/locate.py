@@ -2,6 +2,7 @@
 
 nanobind LINK: makes LINK lead to this interpreter's nanobind.
 library FILE: prints each file that bundles this shared library, a tab, and its name in the wheel.
+licence FILE: the same for its licence alone.
 """
 
 import importlib.util
@@ -27,6 +28,10 @@ def list_library(file: Path) -> None:
     if soname is None:
         sys.exit(f"{file} has no soname")
     print(f"{file}\t{soname[1]}")
+    list_licence(file)
+
+
+def list_licence(file: Path) -> None:
     documents = Path("/usr/share")
     licences = [
         *documents.glob(f"doc/{file.stem}[0-9]*/copyright"),
@@ -38,4 +43,5 @@ def list_library(file: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"nanobind": link_nanobind, "library": list_library}[sys.argv[1]](Path(sys.argv[2]))
+    jobs = {"nanobind": link_nanobind, "library": list_library, "licence": list_licence}
+    jobs[sys.argv[1]](Path(sys.argv[2]))

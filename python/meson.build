@@ -1,5 +1,6 @@
 python = import('python').find_installation(get_option('python-program'), pure: false)
-is_wheel = get_option('python') == 'wheel'
+is_manylinux = get_option('python') == 'manylinux'
+is_wheel = get_option('python') == 'wheel' or is_manylinux
 locate = files('locate.py')
 
 # pip unpacks nanobind somewhere new each time. Through a link, a compiler cache still hits.
@@ -12,7 +13,7 @@ nanobind_dep = declare_dependency(
     '-DNDEBUG',
     '-DNB_COMPACT_ASSERTIONS',
     '-fno-strict-aliasing',
-  ],
+  ] + (is_manylinux ? ['-DPy_LIMITED_API=0x030c0000'] : []),
   dependencies: python.dependency().as_system(),
 )
 nanobind_lib = static_library(

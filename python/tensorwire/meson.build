@@ -29,8 +29,7 @@ if is_wheel
   module_link_args += ['-Wl,--exclude-libs,ALL', '-Wl,-rpath,$ORIGIN/lib']
 endif
 
-python_module = python.extension_module(
-  '_core',
+python_sources = files(
   '../src/array.cpp',
   '../src/batch.cpp',
   '../src/blocking.cpp',
@@ -47,16 +46,34 @@ python_module = python.extension_module(
   '../src/pipe_end.cpp',
   '../src/pytorch.cpp',
   '../src/selector.cpp',
-  include_directories: private_includes,
-  dependencies: [tensorwire_dep, nanobind_dep],
-  link_with: nanobind_lib,
-  link_args: module_link_args,
-  gnu_symbol_visibility: 'hidden',
-  build_by_default: is_wheel,
-  install: is_wheel,
-  install_tag: 'python-runtime',
-  subdir: 'tensorwire',
 )
+module_options = {
+  'include_directories': private_includes,
+  'dependencies': [tensorwire_dep, nanobind_dep],
+  'link_with': nanobind_lib,
+  'link_args': module_link_args,
+  'gnu_symbol_visibility': 'hidden',
+  'build_by_default': is_wheel,
+  'install': is_wheel,
+  'install_tag': 'python-runtime',
+}
+if is_manylinux
+  shared_module(
+    '_core',
+    python_sources,
+    name_prefix: '',
+    name_suffix: 'abi3.so',
+    install_dir: python.get_install_dir() / 'tensorwire',
+    kwargs: module_options,
+  )
+else
+  python_module = python.extension_module(
+    '_core',
+    python_sources,
+    subdir: 'tensorwire',
+    kwargs: module_options,
+  )
+endif
 
 if is_wheel
   python.install_sources(package_files, subdir: 'tensorwire')

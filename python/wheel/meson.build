@@ -13,10 +13,12 @@ executable(
   install_tag: 'python-runtime',
 )
 
-foreach name, module : {'fmt': fmt_dep, 'sodium': sodium_dep, 'uv': uv_dep}
+foreach name, module : {'fmt': module_deps[0], 'sodium': sodium_dep, 'uv': uv_dep}
   link = module.get_variable(pkgconfig: 'libdir') / 'lib' + name + '.so'
-  # The file under its soname, and its licence. Neither, where the library is a static one.
-  found = run_command(python, locate, 'library', link, check: true).stdout().strip()
+  # The file under its soname, and its licence. Neither, where the library is a static one. For
+  # manylinux, auditwheel adds the files.
+  job = is_manylinux ? 'licence' : 'library'
+  found = run_command(python, locate, job, link, check: true).stdout().strip()
   foreach line : found == '' ? [] : found.split('\n')
     custom_target(
       input: line.split('\t')[0],

@@ -1,6 +1,7 @@
 """The backend of torch.distributed, where PyTorch's own tests do not reach."""
 
 import gc
+import importlib
 import os
 import signal
 import subprocess
@@ -327,3 +328,12 @@ def test_the_timeout_of_a_receive_starts_when_it_is_waited_for(worker):
         dist.send(torch.ones(1), 0, group=brief)
         dist.barrier()
     dist.barrier()
+
+
+def test_the_package_has_a_version_and_needs_no_fmt_or_libsodium():
+    package = importlib.import_module("tensorwire_torch")
+    assert package.__version__[0].isdigit()
+    needed = subprocess.check_output(["readelf", "--dynamic", package._core.__file__], text=True)
+    assert "libtorch_cpu" in needed
+    assert "libfmt" not in needed
+    assert "libsodium" not in needed

@@ -4,6 +4,7 @@ torch.distributed.init_process_group("tensorwire")
 rpc.init_rpc(name, rank=rank, world_size=n, backend=tensorwire_torch.BACKEND)
 """
 
+import importlib.metadata
 from typing import Any
 
 from . import _build
@@ -16,6 +17,7 @@ from ._backend import metrics  # noqa: E402
 from ._options import BackendOptions  # noqa: E402
 
 __all__ = ["BACKEND", "BackendOptions", "metrics"]
+__version__ = importlib.metadata.version("tensorwire-torch")
 
 BACKEND: Any
 
