@@ -14,6 +14,10 @@ is_for_torch = get_option('torch-python') != ''
 sodium_dep = dependency('libsodium', version: '>=1.0.18', include_type: 'system', static: is_for_torch)
 # What a program that links the static library must find through pkg-config.
 module_deps = [fmt_dep, uv_dep, sodium_dep]
+openssl_dep = dependency('openssl', version: '>=3.0', include_type: 'system', required: get_option('openssl'))
+if openssl_dep.found()
+  module_deps += openssl_dep
+endif
 
 # At -O3, g++ reports an overflow in fmt 9's parser that cannot happen.
 if meson.get_compiler('cpp').get_id() == 'gcc' and fmt_dep.version().version_compare('<10')
@@ -87,7 +91,7 @@ tensorwire_lib = library(
   'tensorwire',
   library_sources,
   include_directories: private_includes,
-  dependencies: [threads_dep, dl_dep, cuda_headers_dep, fmt_dep, uv_dep, sodium_dep],
+  dependencies: [threads_dep, dl_dep, cuda_headers_dep, fmt_dep, uv_dep, sodium_dep, openssl_dep],
   cpp_args: ['-DTENSORWIRE_VERSION="@0@"'.format(meson.project_version()), speed_args],
   gnu_symbol_visibility: 'inlineshidden',
   link_args: ['-Wl,--version-script=' + exports],

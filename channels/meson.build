@@ -16,6 +16,7 @@ library_sources += files(
   'cuda/staged/shared_slots.cpp',
   'cuda/waker.cpp',
   'lanes/lane.cpp',
+  'lanes/lane_pump.cpp',
   'lanes/lanes.cpp',
   'local/local.cpp',
   'mapped/mapped.cpp',

@@ -230,6 +230,10 @@ class CommandLine {
     command.add_option("--listen", serve_.address, "HOST:PORT, [IPV6]:PORT or unix:PATH")
         ->type_name("ADDRESS")
         ->required();
+    command
+        .add_option("--metrics", serve_.metrics_address,
+                    "HOST:PORT on which to serve Prometheus's metrics")
+        ->type_name("ADDRESS");
     add_value(command, "--max-memory", "SIZE",
               "For all clients' buffers together (default: half of\nthe available memory)",
               [this](const std::string& text) {

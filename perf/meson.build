@@ -34,6 +34,7 @@ command_lib = static_library(
     'host.cpp',
     'info.cpp',
     'latency.cpp',
+    'metrics_server.cpp',
     'numbers.cpp',
     'one_sided.cpp',
     'output.cpp',

@@ -5,10 +5,12 @@
 #include <atomic>
 #include <csignal>
 #include <list>
+#include <optional>
 #include <thread>
 #include <utility>
 
 #include "failure.h"
+#include "metrics_server.h"
 #include "output.h"
 #include "protocol.h"
 #include "session.h"
@@ -40,6 +42,7 @@ class Server {
   }
 
   [[nodiscard]] std::vector<std::string> addresses() const { return listener_.addresses(); }
+  [[nodiscard]] const Context& context() const noexcept { return context_; }
 
  private:
   struct Worker {
@@ -131,8 +134,13 @@ void run_serve(const ServeOptions& options) {
   (void)std::signal(SIGPIPE, SIG_IGN);
 
   Server server(options);
+  std::optional<MetricsServer> metrics;
+  if (!options.metrics_address.empty()) {
+    metrics.emplace(server.context(), options.metrics_address);
+  }
   // In one write, since a script may read the first line and then close its end.
-  print_line(fmt::format("{}{}", listening_prefix, fmt::join(server.addresses(), "\nalso on ")));
+  print_line(fmt::format("{}{}{}", listening_prefix, fmt::join(server.addresses(), "\nalso on "),
+                         metrics ? "\nmetrics at " + metrics->url() : ""));
   int received = 0;
   sigwait(&stop_signals, &received);
 }

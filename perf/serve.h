@@ -16,6 +16,8 @@ inline constexpr std::size_t default_client_memory = std::size_t{16} << 30;
 
 struct ServeOptions {
   std::string address{};
+  /// Empty for none.
+  std::string metrics_address{};
   MemoryBounds memory{.one_client = default_client_memory};
   /// Each has a thread. Far more than can be measured at once, and far fewer than a host bears.
   std::size_t max_clients = 256;

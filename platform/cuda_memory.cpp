@@ -5,6 +5,7 @@
 
 #include "platform/background_worker.h"
 #include "platform/cuda_driver.h"
+#include "platform/memory_gauges.h"
 
 namespace tensorwire::detail::gpu {
 namespace {
@@ -72,6 +73,7 @@ Result<std::byte*> allocate_pinned(int device, std::size_t size) {
                             ? check(cuda().mem_host_alloc(&data, size, CU_MEMHOSTALLOC_PORTABLE),
                                     "cuMemHostAlloc", device)
                             : current.status();
+  memory_gauges.cuda_pinned_bytes += status ? size : 0;
   return status ? Result(static_cast<std::byte*>(data)) : status;
 }
 
@@ -86,10 +88,12 @@ Result<std::shared_ptr<void>> pin(int device, std::shared_ptr<const Mapping> mem
   if (!status) {
     return status;
   }
+  memory_gauges.cuda_pinned_bytes += memory->size();
   return std::shared_ptr<void>(data, [device, held = std::move(memory)](void*) {
     background::run([device, held] {
       const RelaxedCurrent owner(device);
       cuda().mem_host_unregister(held->data());
+      memory_gauges.cuda_pinned_bytes -= held->size();
     });
   });
 }

@@ -8,6 +8,7 @@
 #include "platform/background_worker.h"
 #include "platform/error.h"
 #include "platform/gpu.h"
+#include "platform/memory_gauges.h"
 
 namespace tensorwire::detail {
 namespace {
@@ -65,6 +66,7 @@ class DevicePool {
     if (!spare) {
       trim(kind.first, std::max(usage.peak, usage.lent + kind.second));
     }
+    publish();
     return spare;
   }
 
@@ -83,6 +85,7 @@ class DevicePool {
     const std::lock_guard lock(mutex_);
     spares_[kind].push_back(std::move(spare));
     sweep_later();
+    publish();
   }
 
   /// Frees every spare, and waits a moment for that.
@@ -90,6 +93,7 @@ class DevicePool {
     {
       const std::lock_guard lock(mutex_);
       spares_.clear();
+      publish();
     }
     const auto freed = std::make_shared<std::promise<void>>();
     background::run([freed] { freed->set_value(); });
@@ -135,6 +139,14 @@ class DevicePool {
     }
   }
 
+  void publish() const noexcept {
+    std::size_t idle = 0;
+    for (const auto& [kind, spares] : spares_) {
+      idle += kind.second * spares.size();
+    }
+    memory_gauges.device_pool_bytes = idle;
+  }
+
   void sweep_later() {
     if (!std::exchange(will_sweep_, true)) {
       background::run([this] { sweep(); }, spare_life);
@@ -150,6 +162,7 @@ class DevicePool {
         sweep_later();
       }
     }
+    publish();
   }
 
   std::mutex mutex_;

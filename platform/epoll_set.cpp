@@ -23,6 +23,16 @@ Status EpollSet::add(int fd, std::uint32_t events, void* tag) const {
              : os_error(Code::resource_exhausted, "cannot watch a descriptor", errno);
 }
 
+void EpollSet::change(int fd, std::uint32_t events, void* tag) const noexcept {
+  epoll_event event{.events = events, .data = {.ptr = tag}};
+  ::epoll_ctl(set_.get(), EPOLL_CTL_MOD, fd, &event);
+}
+
+void* EpollSet::wait_for_one() const noexcept {
+  epoll_event event{};
+  return ::epoll_wait(set_.get(), &event, 1, -1) == 1 ? event.data.ptr : nullptr;
+}
+
 void EpollSet::remove(int fd) const noexcept {
   ::epoll_ctl(set_.get(), EPOLL_CTL_DEL, fd, nullptr);
 }

@@ -19,9 +19,12 @@ class EpollSet {
   [[nodiscard]] const Fd& fd() const noexcept { return set_; }
 
   Status add(int fd, std::uint32_t events, void* tag = nullptr) const;
+  void change(int fd, std::uint32_t events, void* tag) const noexcept;
   void remove(int fd) const noexcept;
   /// It never waits. The alarm's tag is null.
   [[nodiscard]] std::span<epoll_event> take_events(std::span<epoll_event> room) const noexcept;
+  /// Gives the tag of one member that is ready. It may return early, with null.
+  [[nodiscard]] void* wait_for_one() const noexcept;
 
   /// Replaces the time set before, also if that has passed.
   void set_alarm(TimePoint time) noexcept;

@@ -12,6 +12,7 @@
 
 #include "platform/error.h"
 #include "platform/mapping.h"
+#include "platform/memory_gauges.h"
 #include "platform/own_memory.h"
 
 namespace tensorwire {
@@ -80,7 +81,7 @@ class HostPool {
     });
     if (found != free_.end()) {
       taken.splice(taken.end(), free_, found);
-      kept_ -= size;
+      memory_gauges.host_pool_bytes = kept_ -= size;
     }
     return taken;
   }
@@ -109,6 +110,7 @@ class HostPool {
       kept_ -= free_.back().size();
       excess.splice(excess.end(), free_, std::prev(free_.end()));
     }
+    memory_gauges.host_pool_bytes = kept_;
   }
 
   std::mutex mutex_;

@@ -18,6 +18,8 @@ library_sources += files(
   'thread.cpp',
   'token.cpp',
   'wait.cpp',
+  'workers.cpp',
+  openssl_dep.found() ? 'tls_openssl.cpp' : 'tls_absent.cpp',
 )
 if have_verbs
   library_sources += files(

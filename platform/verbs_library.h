@@ -9,6 +9,8 @@
 // libibverbs and librdmacm, loaded on first use so that one binary runs with or without them.
 // Posting and polling need no entry here: they go through the device's own table.
 
+#include "platform/memory_gauges.h"
+
 namespace tensorwire::detail {
 
 struct VerbsLibrary {
@@ -71,11 +73,17 @@ struct RdmacmLibrary {
 const VerbsLibrary& verbs();
 const RdmacmLibrary& rdmacm();
 
+/// Gives whether the device agreed.
+inline bool deregister(ibv_mr* registration) noexcept {
+  memory_gauges.registered_bytes -= registration->length;
+  return verbs().dereg_mr(registration) == 0;
+}
+
 struct VerbsDeleter {
   void operator()(ibv_device** list) const { verbs().free_device_list(list); }
   void operator()(ibv_context* context) const { verbs().close_device(context); }
   void operator()(ibv_pd* domain) const { verbs().dealloc_pd(domain); }
-  void operator()(ibv_mr* registration) const { verbs().dereg_mr(registration); }
+  void operator()(ibv_mr* registration) const { deregister(registration); }
   void operator()(ibv_mw* window) const { ibv_dealloc_mw(window); }
   void operator()(ibv_comp_channel* channel) const { verbs().destroy_comp_channel(channel); }
   void operator()(ibv_cq* queue) const { verbs().destroy_cq(queue); }

@@ -102,7 +102,7 @@ prepare_comparison() {
   if grep -qE '^(rpc-|c10d)' <<<"$rows"; then
     prepare_torch_contestants "$rows"
   fi
-  if grep -qE '^(paged|server|ray|broadcast)-' <<<"$rows"; then
+  if grep -qE '^(paged|server|ray|broadcast|lanes|lanestls)-' <<<"$rows"; then
     prepare_job_contestants
   fi
   if grep -q ^allreduce- <<<"$rows"; then

@@ -2,7 +2,7 @@
 # Finds and installs what ./dev needs. Sourced by ./dev, with which it shares variables.
 
 library_packages=(g++ meson ninja-build pkg-config libuv1-dev libfmt-dev libibverbs-dev
-  librdmacm-dev libsodium-dev)
+  librdmacm-dev libsodium-dev libssl-dev)
 command_packages=(libcli11-dev nlohmann-json3-dev)
 test_packages=(libgtest-dev libgmock-dev python3)
 # What scripts/soft-rdma.sh needs.
@@ -37,6 +37,7 @@ have_package() {
     libibverbs-dev) have_module libibverbs ;;
     librdmacm-dev) have_module librdmacm ;;
     libsodium-dev) have_module libsodium ;;
+    libssl-dev) have_module openssl ;;
     libtensorpipe-dev) "${CXX:-c++}" -E -xc++ -include tensorpipe/config.h /dev/null &>/dev/null ;;
     libucx-dev) have_module ucx ;;
     libuv1-dev) have_module libuv ;;
@@ -46,6 +47,7 @@ have_package() {
     nlohmann-json3-dev) have_module nlohmann_json ;;
     perftest) have_program ib_read_bw ;;
     qemu-system-x86) have_program qemu-system-x86_64 ;;
+    qemu-user) have_program qemu-aarch64 ;;
     ucx-utils) have_program ucx_perftest ;;
     util-linux) have_program nsenter && have_program setpriv ;;
     python3-dev)

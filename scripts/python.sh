@@ -42,14 +42,15 @@ build_bundled_python() {
 }
 
 suite_python() {
-  local python=$python_environment/bin/python
+  local python=$python_environment/bin/python extras=$build_root/prometheus-client==0.23.1
   need binutils ccache git python3-dev
   need_python_tools
   build_python tests/cuda/standin/libcuda.so.1
   if need_torch; then
     python=$torch_python
   fi
-  count_pytest env "PYTHONPATH=$python_package" "TENSORWIRE_BUILD=$release" \
+  [[ -d $extras ]] || install_beside "$python" "$extras" "${extras##*/}"
+  count_pytest env "PYTHONPATH=$python_package:$extras" "TENSORWIRE_BUILD=$release" \
     "TENSORWIRE_INSTALLER=$tools/bin/python" "$python" -m pytest "$root/tests/python" "$@"
 }
 

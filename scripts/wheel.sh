@@ -23,7 +23,7 @@ command_wheel() {
   [[ $(uname -m) == x86_64 ]] || die "the wheel is built only on x86-64"
   need_cuda_headers
   in_turn wheel-tools install_wheel_tools
-  for option in -Dpython=manylinux -Dverbs=enabled -Dcuda=enabled \
+  for option in -Dpython=manylinux -Dopenssl=enabled -Dverbs=enabled -Dcuda=enabled \
     "-Dcuda-headers=$(cuda_include_folder)" $(if_brief "-Doptimization=0 -Dunity_size=$one_unit"); do
     settings+=("--config-settings=setup-args=$option")
   done

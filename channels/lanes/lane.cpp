@@ -13,19 +13,15 @@
 namespace tensorwire::detail {
 namespace {
 
-/// Each way, after which the other lanes and pipes get a turn.
-constexpr std::size_t lane_bytes_per_turn = std::size_t{512} << 10;
-/// For each system call, of what is sent or received only to keep count.
-constexpr std::size_t filler_bytes = std::size_t{16} << 10;
 /// A port that drops new connections is given up after about 3 s.
 constexpr int syn_retries = 1;
 
 }  // namespace
 
-void Lane::watch(Fd socket) {
-  socket_ = std::move(socket);
-  set_socket_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
-  watcher_.emplace(io_.loop().reactor(), socket_, [this](Events) { owner_.wake(); });
+void Lane::watch(Fd connected) {
+  pump_->socket.fd = std::move(connected);
+  set_socket_option(socket(), IPPROTO_TCP, TCP_NODELAY, 1);
+  watcher_.emplace(io_.loop().reactor(), socket(), [this](Events) { wake_(); });
   failure_ = watcher_->status().message();
 }
 
@@ -42,13 +38,15 @@ void Lane::dial(const SocketAddress& address, const LaneOpening& opening, const 
   stage_ = Stage::dialling;
 }
 
-void Lane::adopt(Fd socket, const Token& answer) {
+void Lane::adopt(Fd connected, const Token& answer) {
   answer_ = answer;
-  watch(std::move(socket));
-  stage_ = Stage::open;
+  watch(std::move(connected));
+  stage_ = Stage::awaiting_answer;
   const iovec part{&answer_, sizeof answer_};
-  if (count_of(send_parts(socket_, {&part, 1})) != part.iov_len && failure_.empty()) {
+  if (count_of(send_parts(socket(), {&part, 1})) != part.iov_len && failure_.empty()) {
     failure_ = "a new lane would not take its answer";
+  } else if (failure_.empty()) {
+    secure(false);
   }
 }
 
@@ -57,9 +55,15 @@ std::size_t Lane::count_of(ssize_t outcome) {
     return static_cast<std::size_t>(outcome);
   }
   if (outcome == 0 || (errno != EAGAIN && errno != EINTR)) {
-    note_failure(outcome == 0 ? "the far end closed it" : describe_errno(errno));
+    note_errno(outcome == 0 ? 0 : errno);
   }
   return 0;
+}
+
+void Lane::note_errno(int number) {
+  note_failure(number == 0         ? "the far end closed it"
+               : number == EBADMSG ? std::string(altered_in_transit)
+                                   : describe_errno(number));
 }
 
 void Lane::note_failure(const std::string& why) {
@@ -74,8 +78,8 @@ bool Lane::inspect(Duration interval, int patience) {
   tcp_info info{};
   socklen_t size = sizeof info;
   int unacknowledged = 0;
-  if (!is_open() || ::getsockopt(socket_.get(), IPPROTO_TCP, TCP_INFO, &info, &size) != 0 ||
-      ::ioctl(socket_.get(), SIOCOUTQ, &unacknowledged) != 0) {
+  if (!is_open() || ::getsockopt(socket().get(), IPPROTO_TCP, TCP_INFO, &info, &size) != 0 ||
+      ::ioctl(socket().get(), SIOCOUTQ, &unacknowledged) != 0) {
     return false;
   }
   const bool silent = (info.tcpi_retransmits != 0 || info.tcpi_probes > 1) &&
@@ -93,17 +97,44 @@ void Lane::greet() {
   if (stage_ == Stage::dialling) {
     // Until the connection is made this finds no room, and afterwards room for all.
     const iovec part{&opening_, sizeof opening_};
-    if (count_of(send_parts(socket_, {&part, 1})) != 0) {
+    if (count_of(send_parts(socket(), {&part, 1})) != 0) {
       stage_ = Stage::awaiting_answer;
     }
     return;
   }
   const iovec part{reinterpret_cast<std::byte*>(&heard_) + received_, sizeof heard_ - received_};
-  received_ += count_of(receive_parts(socket_, {&part, 1}, nullptr));
+  received_ += count_of(receive_parts(socket(), {&part, 1}, nullptr));
   if (received_ == sizeof heard_ && heard_ != answer_) {
     failure_ = "something other than the peer answered a lane";
   } else if (received_ == sizeof heard_) {
-    stage_ = Stage::open;
+    secure(true);
+  }
+}
+
+void Lane::secure(bool is_client) {
+  if (!key_) {
+    return open();
+  }
+  Result<std::unique_ptr<TlsSession>> session = TlsSession::make(socket(), is_client, *key_);
+  if (!session) {
+    return note_failure(session.status().message());
+  }
+  pump_->socket.tls = *std::move(session);
+  stage_ = Stage::securing;
+}
+
+void Lane::open() {
+  stage_ = Stage::open;
+  int workers = *io_.options().workers;
+  const auto bell = std::make_shared<Bell>();
+  if (workers != 0 && bell->open() == 0 && pump_->hand_to(io_.shared<Workers>(workers), bell)) {
+    bell_ = bell;
+    watcher_.emplace(io_.loop().reactor(), bell_->fd(), [this](Events) {
+      bell_->clear();
+      wake_();
+    });
+    failure_ = watcher_->status().message();
+    watcher_->watch({.read = true});
   }
 }
 
@@ -111,65 +142,22 @@ bool Lane::advance() {
   if (!has_socket() || !failure_.empty()) {
     return false;
   }
-  if (!is_open()) {
+  if (stage_ < Stage::securing) {
     greet();
   }
-  bool more = is_open() && send();
-  more = (is_open() && failure_.empty() && receive()) || more;
-  watcher_->watch({.read = stage_ == Stage::awaiting_answer || !expected.empty(),
-                   .write = stage_ == Stage::dialling || (is_open() && can_send())});
+  if (stage_ == Stage::securing && count_of(pump_->socket.tls->shake()) != 0) {
+    open();
+  }
+  const bool more = is_open() && bell_ == nullptr && pump_->step();
+  if (const std::optional<int> number = pump_->failure()) {
+    note_errno(*number);
+  }
+  if (bell_ == nullptr) {
+    watcher_->watch(
+        is_open() ? pump_->wanted()
+                  : Events{.read = stage_ != Stage::dialling, .write = stage_ == Stage::dialling});
+  }
   return more;
-}
-
-bool Lane::send() {
-  for (std::size_t room = lane_bytes_per_turn; can_send();) {
-    if (room == 0) {
-      return true;
-    }
-    Owed& first = owed.front();
-    static constexpr std::array<std::byte, filler_bytes> zeros{};
-    const bool is_filler = first.next == nullptr;
-    const iovec part{const_cast<std::byte*>(is_filler ? zeros.data() : first.next),
-                     std::min({first.left, room, is_filler ? zeros.size() : room})};
-    const std::size_t count = count_of(send_parts(socket_, {&part, 1}));
-    first.next += is_filler ? 0 : count;
-    first.left -= count;
-    room -= count;
-    if (count < part.iov_len) {
-      break;
-    }
-    if (first.left == 0) {
-      owner_.on_sent(first.handle);
-      owed.pop();
-    }
-  }
-  return false;
-}
-
-bool Lane::receive() {
-  for (std::size_t room = lane_bytes_per_turn; !expected.empty();) {
-    if (room == 0) {
-      return true;
-    }
-    FetchRange& stripe = expected.front();
-    std::array<std::byte, filler_bytes> bin;
-    const bool is_filler = stripe.target().abandoned();
-    const iovec part{is_filler ? bin.data() : stripe.data(),
-                     std::min({stripe.length(), room, is_filler ? bin.size() : room})};
-    const FetchRange received = stripe.take(count_of(receive_parts(socket_, {&part, 1}, nullptr)));
-    room -= received.length();
-    expected_bytes -= received.length();
-    if (stripe.length() == 0) {
-      expected.pop();
-    }
-    if (received.length() != 0) {
-      owner_.on_received(received);
-    }
-    if (received.length() < part.iov_len) {
-      break;
-    }
-  }
-  return false;
 }
 
 }  // namespace tensorwire::detail

@@ -55,7 +55,7 @@ struct StripedPull {
   std::uint64_t length;
 };
 
-class Lanes final : public Channel, public Revocable, private Lane::Owner {
+class Lanes final : public Channel, public Revocable {
  public:
   explicit Lanes(PathHost& host)
       : Channel(host, {.withdraws_messages = true, .least_get_bytes = min_striped_bytes}),
@@ -106,7 +106,14 @@ class Lanes final : public Channel, public Revocable, private Lane::Owner {
     }
     bool more = false;
     for (Lane& lane : lanes_) {
+      lane.pump().allow_zeros(allows_zeros());
       more = lane.advance() || more;
+      collect_sent(lane, false);
+      while (const std::optional<FetchRange> part = lane.pump().take_received()) {
+        failures_ = 0;
+        used_ = true;
+        part->settle({});
+      }
     }
     judge_set();
     for (; !new_.empty(); new_.pop()) {
@@ -152,25 +159,31 @@ class Lanes final : public Channel, public Revocable, private Lane::Owner {
   // spared that round trip: its zeros wait until the peer has echoed a frame behind the notice.
   Withdrawal withdraw(Transfer& source, std::uint64_t /*notice*/) override {
     bool unsent = sources_.withdraw(source);
+    ping_due_ = ping_due_ || source.batch != nullptr;
     for (Lane& lane : lanes_) {
-      for (std::size_t index = 0; index < lane.owed.size(); ++index) {
-        if (lane.owed[index].handle == source.handle) {
-          lane.owed[index].next = nullptr;
-          unsent = true;
-        }
-      }
+      unsent = lane.pump().withdraw(source.handle, allows_zeros()) || unsent;
     }
-    if (source.batch != nullptr) {
-      ping_due_ = true;
-      host().wake();
-    }
+    host().wake();
     return unsent ? Withdrawal::certain : Withdrawal::unsure;
   }
   std::uint64_t notices_due(const Batch& batch) override {
     return batch.is_message() ? 0 : ~std::uint64_t{0};
   }
 
+  bool still_fills(const Batch& /*batch*/) override {
+    for (Lane& lane : lanes_) {
+      lane.pump().drop_abandoned();
+    }
+    return false;
+  }
+
   void release(Transfer& source) override {
+    for (const bool surely : {false, true}) {
+      for (auto lane = lanes_.begin(); lane != lanes_.end() && sources_.is_being_pulled(source);
+           ++lane) {
+        collect_sent(*lane, surely);
+      }
+    }
     if (sources_.is_being_pulled(source)) {
       host().fault().breach("it ended a message while still receiving it");
       close_lanes();
@@ -188,17 +201,14 @@ class Lanes final : public Channel, public Revocable, private Lane::Owner {
   }
 
  private:
-  void wake() noexcept override { host().wake(); }
-  void on_sent(std::uint64_t handle) noexcept override {
-    sources_.end_pull(handle);
-    used_ = true;
+  void wake() noexcept { host().wake(); }
+  void collect_sent(Lane& lane, bool surely) noexcept {
+    while (const std::optional<std::uint64_t> handle = lane.pump().take_sent(surely)) {
+      sources_.end_pull(*handle);
+      used_ = true;
+    }
   }
-  void on_received(const FetchRange& part) override {
-    failures_ = 0;
-    used_ = true;
-    part.settle({});
-  }
-  [[nodiscard]] bool allows_filler() const noexcept override { return !ping_due_ && pings_ == 0; }
+  [[nodiscard]] bool allows_zeros() const noexcept { return !ping_due_ && pings_ == 0; }
 
   void give_up(const Status& status) {
     while (!waiting_.empty()) {
@@ -266,7 +276,17 @@ class Lanes final : public Channel, public Revocable, private Lane::Owner {
     wanted_ = asked_ = check_due_ = false;
     checks_ = 0;
     for (std::uint32_t lane = 0; lane < count_; ++lane) {
-      lanes_.emplace_back(host().io(), static_cast<Lane::Owner&>(*this));
+      std::optional<TlsKey> key;
+      if (TlsSession* tls = host().io().socket->tls()) {
+        const Result<TlsKey> derived =
+            tls->derive_key(bytes_of(std::array<std::uint64_t, 2>{invitation.set, lane}));
+        if (!derived) {
+          return host().fault().raise(derived.status());
+        }
+        key = *derived;
+      }
+      lanes_.emplace_back(
+          host().io(), [this] { wake(); }, key);
     }
     timer_.emplace(host().io().loop().reactor(), [this] {
       check_due_ = true;
@@ -297,7 +317,7 @@ class Lanes final : public Channel, public Revocable, private Lane::Owner {
       }
       failure = failure.empty() ? lane.failure() : failure;
       all_open = all_open && lane.is_open();
-      used_ = used_ || !lane.owed.empty() || !lane.expected.empty();
+      used_ = used_ || lane.pump().owed() != 0 || lane.pump().expected() != 0;
     }
     bool idle = false;
     if (due) {
@@ -321,8 +341,10 @@ class Lanes final : public Channel, public Revocable, private Lane::Owner {
   /// `failure` is empty if the set was only idle.
   void drop_set(const std::string& failure) {
     for (Lane& lane : lanes_) {
-      for (; !lane.expected.empty(); lane.expected.pop()) {
-        waiting_.push_front(lane.expected.front());
+      lane.close();
+      while (lane.pump().expected() != 0) {
+        waiting_.emplace_front();
+        waiting_.front() = *lane.pump().take_received();
       }
     }
     close_lanes();
@@ -334,12 +356,13 @@ class Lanes final : public Channel, public Revocable, private Lane::Owner {
 
   void close_lanes() noexcept {
     for (Lane& lane : lanes_) {
-      for (; !lane.owed.empty(); lane.owed.pop()) {
-        on_sent(lane.owed.front().handle);
-      }
+      lane.close();
+    }
+    for (Lane& lane : lanes_) {
+      collect_sent(lane, false);
       // These are left only when the pipe is ending.
-      for (; !lane.expected.empty(); lane.expected.pop()) {
-        lane.expected.front().settle(host().fault().status());
+      while (const std::optional<FetchRange> stripe = lane.pump().take_received()) {
+        stripe->settle(host().fault().status());
       }
     }
     registry_.hosts.erase(invitation_.ticket);
@@ -363,9 +386,9 @@ class Lanes final : public Channel, public Revocable, private Lane::Owner {
         if (!lane.is_open()) {
           return false;
         }
-        if (lane.expected.size() < max_pulls_per_lane && lane.expected_bytes < least) {
+        if (lane.pump().expected() < max_pulls_per_lane && lane.pump().expected_bytes() < least) {
           best = index;
-          least = lane.expected_bytes;
+          least = lane.pump().expected_bytes();
         }
       }
       if (best == lanes_.size()) {
@@ -382,13 +405,12 @@ class Lanes final : public Channel, public Revocable, private Lane::Owner {
     FetchRange rest = waiting_.front();
     const FetchRange stripe = rest.take(
         std::clamp(target.length / count_ + 1, min_lane_stripe_bytes, max_lane_stripe_bytes));
-    Lane& lane = lanes_[index];
-    lane.expected.make_room();
+    LanePump& pump = lanes_[index].pump();
+    pump.make_room();
     host().send(pull,
                 bytes_of(StripedPull{invitation_.set, index, SourceTable::handle_in(target.offer),
                                      target.offset + stripe.offset(), stripe.length()}));
-    lane.expected.push(stripe);
-    lane.expected_bytes += stripe.length();
+    pump.expect(stripe);
     waiting_.front() = rest;
     if (rest.length() == 0) {
       waiting_.pop_front();
@@ -400,13 +422,15 @@ class Lanes final : public Channel, public Revocable, private Lane::Owner {
       return;  // The peer is about to hear that the set has gone.
     }
     if (asked.lane >= lanes_.size() || !sources_.covers(asked.handle, asked.offset, asked.length)) {
-      host().fault().breach("it pulled bytes that were not offered");
-    } else if (lanes_[asked.lane].owed.size() >= max_pulls_per_lane) {
+      return host().fault().breach("it pulled bytes that were not offered");
+    }
+    Lane& lane = lanes_[asked.lane];
+    collect_sent(lane, lane.pump().owed() >= max_pulls_per_lane);
+    if (lane.pump().owed() >= max_pulls_per_lane) {
       host().fault().breach("it has more than {} pulls unanswered on a lane", max_pulls_per_lane);
     } else {
-      lanes_[asked.lane].owed.push({asked.handle,
-                                    sources_.begin_pull(asked.handle, asked.offset, asked.length),
-                                    asked.length});
+      lane.pump().owe(asked.handle, sources_.begin_pull(asked.handle, asked.offset, asked.length),
+                      asked.length);
     }
   }
 

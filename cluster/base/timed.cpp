@@ -16,7 +16,8 @@ void Timed::scan_soon() {
   if (!scan_queued_.exchange(true)) {
     try {
       executor_.post([self = shared_from_this()](const Status& status) {
-        self->scan_queued_ = false;
+        // Not a plain store, which the scan's loads could pass on Arm.
+        self->scan_queued_.exchange(false);
         self->on_timer(status);
       });
     } catch (...) {

@@ -143,7 +143,7 @@ void Driver::release(bool leading) noexcept {
   }
   for (;;) {
     loop_.end_round();
-    std::uint32_t state = state_.load(std::memory_order_relaxed);
+    std::uint32_t state = state_.load(std::memory_order_acquire);
     if ((state & has_mail) != 0) {
       read_mail();
       continue;
@@ -327,6 +327,10 @@ void Driver::lead(Waiter& waiter) noexcept {
       followers_.end_polls();
     }
     if (!worked && (!waiter.done() || draining_) && should_sleep()) {
+      // Either this sees the follower, or the follower sees the count of callbacks.
+      if (runs_callbacks && (state_.fetch_or(0) & has_sleeping_followers) != 0) {
+        followers_.end_polls();
+      }
       sleep_as_leader(draining_ ? never : waiter.until_);
     }
   }

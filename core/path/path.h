@@ -54,7 +54,8 @@ class PathInstance {
   /// offered can count as a success, and each fetch has ended or soon will. The sources are the
   /// caller's again once no channel is busy.
   virtual void stop() noexcept {}
-  /// Whether a device still uses the memory of an abandoned batch. If so, the pipe will be polled
+  /// Stops what a thread of its own does with an abandoned batch, and gives whether a device still
+  /// uses its memory. If so, the pipe will be polled
   /// when that may have changed, whatever the peer does.
   virtual bool still_fills(const Batch& /*batch*/) { return false; }
 

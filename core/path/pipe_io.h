@@ -11,6 +11,7 @@
 #include "core/wire/transport.h"
 #include "platform/fd.h"
 #include "platform/heartbeat.h"
+#include "platform/tls.h"
 #include "tensorwire/context.h"
 
 namespace tensorwire::detail {
@@ -26,6 +27,11 @@ class SocketTransport : public Transport {
   virtual void attach(Fd fd) = 0;
   /// The descriptor that came with the bytes read so far, if any.
   virtual Fd take_attached() = 0;
+  /// As `HandshakeHost`'s.
+  virtual Status start_tls(bool is_client, const TlsKey& key) = 0;
+  virtual Result<bool> finish_tls() = 0;
+  /// Null if it is in the clear.
+  [[nodiscard]] virtual TlsSession* tls() const noexcept = 0;
   /// As `Heartbeat::add`.
   virtual Status start_beating(Duration interval, bool gives_receipts) = 0;
   [[nodiscard]] virtual std::uint64_t bytes_received() const noexcept = 0;

@@ -53,7 +53,10 @@ Status Connector::admitted(std::chrono::milliseconds timeout) {
     listener_->on_admitted(pipe_);
   }
   dialer_.reset();
-  return io_.socket->start_beating(heartbeat_interval(timeout), session_.has(feature::receipts));
+  // Anyone in the middle can end the socket's input, so under TLS only the `close` frame is
+  // answered.
+  return io_.socket->start_beating(heartbeat_interval(timeout),
+                                   session_.has(feature::receipts) && io_.socket->tls() == nullptr);
 }
 
 bool Connector::hand_over(const LaneOpening& opening) {

@@ -37,6 +37,10 @@ class Connector final : public HandshakeHost {
     rejection_ = why;
     return dialer_.has_value();
   }
+  Status start_tls(const Proof& key) override {
+    return io_.socket->start_tls(dialer_.has_value(), key);
+  }
+  Result<bool> finish_tls() override { return io_.socket->finish_tls(); }
   bool hand_over(const LaneOpening& opening) override;
 
   PipeCore& pipe_;

@@ -59,6 +59,10 @@ std::string Context::name() const { return core_ != nullptr ? core_->settings().
 
 bool Context::has_secret() const noexcept { return core_ != nullptr && core_->settings().key; }
 
+std::string Context::metrics() const {
+  return core_ != nullptr && !core_->inherited() ? core_->render_metrics(paths()) : "";
+}
+
 Result<Listener> Context::listen(std::string_view address) try {
   if (Status usable = status(); !usable) {
     return usable;

@@ -24,6 +24,12 @@ std::shared_ptr<ContextCore> ContextCore::create(ContextOptions& options) {
   // The heartbeat comes second, since the loop keeps its descriptors off the standard streams.
   Status started = core->driver_.start(core->settings_.mode == Mode::thread, core);
   started = started ? unless_out_of_memory([&] { return core->heartbeat_.open(); }) : started;
+  if (const Settings& settings = core->settings_;
+      started && settings.status && !settings.trace_file.empty()) {
+    Result<std::unique_ptr<Tracer>> tracer = Tracer::open(settings.trace_file, settings.name);
+    started = tracer.status();
+    core->tracer_ = tracer ? *std::move(tracer) : nullptr;
+  }
   if (core->settings_.status.ok()) {
     core->settings_.status = std::move(started);
   }
@@ -51,6 +57,17 @@ Status ContextCore::status() const {
     return {Code::invalid_argument, "this Context was inherited by fork; make another"};
   }
   return settings_.status.ok() && closed_.load() ? closed_status() : settings_.status;
+}
+
+std::string ContextCore::render_metrics(std::span<const Path> paths) {
+  std::unique_lock lock(extents_mutex_);
+  const std::size_t regions = extents_.size();
+  std::size_t bytes = 0;
+  for (const auto& [start, end] : extents_) {
+    bytes += end - start;
+  }
+  lock.unlock();
+  return metrics_.render(paths, regions, bytes);
 }
 
 Status ContextCore::enrol(Endpoint& endpoint) noexcept {
@@ -89,6 +106,9 @@ void ContextCore::close() noexcept {
     CloseCall call(*this);
     driver_.submit(call);
     driver_.wait(call.waiter, driver_.enter(true));
+    if (tracer_ != nullptr) {
+      tracer_->flush();
+    }
   } else if (close_task_.request()) {
     driver_.submit(close_task_);
   }

@@ -10,7 +10,9 @@
 #include "core/loop/driver.h"
 #include "core/path/pipe_io.h"
 #include "core/pipe/endpoint.h"
+#include "core/pipe/metrics.h"
 #include "core/pipe/settings.h"
+#include "core/pipe/tracer.h"
 #include "platform/fork.h"
 
 namespace tensorwire::detail {
@@ -30,6 +32,10 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
   /// Only the loop's holder may do more with these two than take what it will mail.
   Pool<Request>& requests() noexcept { return requests_; }
   Resources& resources() noexcept { return resources_; }
+  Metrics& metrics() noexcept { return metrics_; }
+  std::string render_metrics(std::span<const Path> paths);
+  /// Null unless it is being traced.
+  [[nodiscard]] Tracer* tracer() const noexcept { return tracer_.get(); }
   /// Success, or why nothing new can be made.
   [[nodiscard]] Status status() const;
   /// Refuses a region that overlaps another. Gives what `remove_region` needs, so that that cannot
@@ -86,6 +92,8 @@ class ContextCore : public std::enable_shared_from_this<ContextCore> {
 
   const ProcessMark process_;
   Settings settings_;
+  Metrics metrics_;
+  std::unique_ptr<Tracer> tracer_;
   Loop loop_;
   Driver driver_{loop_};
   Heartbeat heartbeat_;

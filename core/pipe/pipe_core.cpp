@@ -11,11 +11,17 @@ constexpr std::string_view aborted = "it was aborted";
 /// Enough to recognise a malformed address by.
 constexpr std::size_t max_address_shown = 300;
 
+std::uint64_t make_trace_id() {
+  const Result<Token> token = make_token();
+  return token ? (*token)[0] : 0;
+}
+
 }  // namespace
 
 PipeCore::PipeCore(ContextCore& context, std::string address, bool connecting)
     : Selectable(context, true),
       address_(std::move(address)),
+      connecting_(connecting),
       io_(loop_, *this, context.heartbeat(), context.settings().options, context.shared()),
       session_(*this, context.resources(),
                {.name = context.settings().name,
@@ -25,10 +31,30 @@ PipeCore::PipeCore(ContextCore& context, std::string address, bool connecting)
                 .peer_timeout = io_.options().peer_timeout.value_or(std::chrono::seconds(0)),
                 .key = context.settings().key ? &*context.settings().key : nullptr,
                 .features = feature::all,
-                .tracing = context.logs(LogLevel::debug),
+                .encryption = *io_.options().encrypt       ? Encryption::required
+                              : TlsSession::is_available() ? Encryption::possible
+                                                           : Encryption::not_built,
+                .tracing = context.logs(LogLevel::debug) || context.tracer() != nullptr,
+                .trace_id = connecting && context.tracer() != nullptr ? make_trace_id() : 0,
                 .io = &io_,
                 .handshake_host = &connector_}) {
   view_.change([this](PipeView::Facts& facts) { facts.paths = session_.paths().report(); });
+  context.metrics().add(*this);
+}
+
+PipeCore::~PipeCore() { context().metrics().remove(*this); }
+
+void PipeCore::trace(const TracePoint& point) noexcept try {
+  if (Tracer* tracer = context().tracer()) {
+    if (track_ == nullptr || (session_.connected() && !std::exchange(track_is_final_, true))) {
+      track_ = std::make_shared<Tracer::Track>(
+          Tracer::Track{track_ != nullptr ? track_->serial : tracer->next_serial(),
+                        session_.trace_id(), connecting_, session_.fault().peer()});
+    }
+    tracer->record(track_, point);
+  }
+} catch (const std::bad_alloc&) {
+  return;  // The point is lost.
 }
 
 bool PipeCore::enrol() noexcept {
@@ -73,6 +99,7 @@ void PipeCore::begin(Request& request) noexcept {
     session_.counters().queued_messages.add(1);
     session_.counters().queued_bytes.add(request.queued_bytes);
   }
+  request.began = request.operation != nullptr ? Clock::now() : TimePoint();
   if (request.bounded() && request.status) [[unlikely]] {
     refuse_if_expired(request);
   }
@@ -124,6 +151,9 @@ void PipeCore::complete(Call& call) noexcept {
   }
   if (const Code code = call.status.code(); code != Code::ok) [[unlikely]] {
     counters.errors.add(code != Code::closed && code != Code::discarded ? 1 : 0);
+  }
+  if (request.began != TimePoint() || !call.status) {
+    context().metrics().count(request.kind, call.status.code(), Clock::now() - request.began);
   }
   detachable_ = &request == detachable_ ? nullptr : detachable_;
   end_request(request);

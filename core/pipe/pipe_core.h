@@ -15,6 +15,7 @@ class PipeCore final : public Selectable, private Poller, private SessionHost {
  public:
   /// Any thread may make one. It does nothing until `dial` or `adopt`.
   PipeCore(ContextCore& context, std::string address, bool connecting);
+  ~PipeCore() override;
 
   void dial(const CallOptions& options) noexcept;
   /// Takes an accepted connection, and tells the listener how its handshake ends.
@@ -97,6 +98,7 @@ class PipeCore final : public Selectable, private Poller, private SessionHost {
   void exposure_ended() noexcept override { token_issuer_.retire(); }
   void log(LogLevel level, std::string_view line) noexcept override { context().log(level, line); }
   void paths_changed() override;
+  void trace(const TracePoint& point) noexcept override;
 
   bool enrol() noexcept;
   void refuse_if_expired(Request& request) noexcept;
@@ -126,6 +128,10 @@ class PipeCore final : public Selectable, private Poller, private SessionHost {
   /// Connected, and in no selector. Nobody then needs to hear of a step of a steady session.
   bool unobserved_ = false;
   const std::string address_;
+  /// Null until it has been traced, and made afresh once it has connected.
+  std::shared_ptr<const Tracer::Track> track_;
+  bool track_is_final_ = false;
+  const bool connecting_;
   PipeIo io_;
   Connector connector_{*this, session_, io_};
   Session session_;

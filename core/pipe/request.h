@@ -64,6 +64,8 @@ class Request final : public Call,
   bool owed = false;
   /// When it began to wait, as `coarse_tick`.
   std::int64_t since = 0;
+  /// The same, exactly, if it moves tensors.
+  TimePoint began{};
   /// Null unless the call blocks.
   Outcome* outcome = nullptr;
   /// At most one of these three is set.

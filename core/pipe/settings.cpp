@@ -13,6 +13,8 @@
 #include "core/pipe/variables.h"
 #include "core/wire/handshake.h"
 #include "platform/text.h"
+#include "platform/tls.h"
+#include "platform/workers.h"
 
 namespace tensorwire::detail {
 namespace {
@@ -90,6 +92,11 @@ Status choose_paths(const ContextOptions& options, std::vector<PathChoice>& choi
   const auto find_refusal = [&](const PathType& type) -> std::string {
     if (!status) {
       return status.message();
+    }
+    if (*options.encrypt && type.needs == PathId::rails && (*channels & mask_of(type.id)) == 0 &&
+        (*transports & mask_of(PathId::verbs_transport)) == 0) {
+      return "it would not be encrypted; to use it all the same, name it in the transports or "
+             "channels";
     }
     if (type.role == PathRole::channel && *channels != 0) {
       return (*channels & mask_of(type.id)) == 0 ? excluded_by(channel_list) : "";
@@ -210,6 +217,25 @@ std::optional<SecretKey> take_key(std::string& secret) {
   return key;
 }
 
+Status choose_encryption(std::optional<bool>& encrypt, bool has_secret) {
+  constexpr std::array<std::string_view, 8> words{"0",  "1",   "false", "true",
+                                                  "no", "yes", "off",   "on"};
+  const Given text =
+      given(encrypt ? words[*encrypt ? 1 : 0] : "", "the option `encrypt`", variable::encrypt);
+  const auto* word = std::find(words.begin(), words.end(), text.text);
+  encrypt = (word - words.begin()) % 2 == 1;
+  if (word == words.end() && !text.text.empty()) {
+    return error(Code::invalid_argument, "{} is \"{}\"; give 1 or 0", text.origin, text.as_typed);
+  }
+  if (*encrypt && !TlsSession::is_available()) {
+    return error(Code::invalid_argument, "{} is set, but this build has no OpenSSL", text.origin);
+  }
+  return *encrypt && !has_secret
+             ? error(Code::invalid_argument, "{} is set, but there is no secret to key it; set {}",
+                     text.origin, variable::secret)
+             : Status();
+}
+
 Status choose_log_level(const ContextOptions& options, LogLevel& level) {
   if (options.log_level) {
     level = std::min(*options.log_level, LogLevel::off);
@@ -250,6 +276,8 @@ Settings make_settings(ContextOptions& options) {
   for (const Status& status :
        {choose_rdma(options.rdma), choose_peer_timeout(options.peer_timeout),
         choose_number(options.lanes, "the option `lanes`", variable::lanes, 1, max_lanes),
+        choose_number(options.workers, "the option `workers`", variable::workers, 0, 256),
+        choose_encryption(options.encrypt, settings.key.has_value()),
         choose_paths(options, settings.paths), choose_log_level(options, settings.log_level)}) {
     settings.status = settings.status.ok() ? status : settings.status;
   }
@@ -261,6 +289,9 @@ Settings make_settings(ContextOptions& options) {
         error(Code::invalid_argument, "the option `name` has {} bytes, past the limit of {}",
               settings.name.size(), max_context_name_bytes);
   }
+  options.workers = options.workers.value_or(default_workers());
+  const char* trace_file = std::getenv(variable::trace);
+  settings.trace_file = trace_file != nullptr ? trace_file : "";
   settings.remarks = remark_on_variables();
   settings.options = std::move(options);
   return settings;

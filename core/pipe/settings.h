@@ -13,7 +13,7 @@ namespace tensorwire::detail {
 /// A context's options, checked, with the environment and the defaults filled in.
 struct Settings {
   /// For the paths. Its `rdma.devices` is normalised, and empty for all. It has a `peer_timeout`,
-  /// and no `secret`.
+  /// `encrypt` and `workers`, and no `secret`.
   ContextOptions options;
   std::string name;
   std::optional<SecretKey> key;
@@ -21,6 +21,8 @@ struct Settings {
   std::vector<PathChoice> paths;
   LogLevel log_level = LogLevel::warning;
   LogSink log_sink;
+  /// Empty for none.
+  std::string trace_file;
   /// Lines for the log, about variables that look as if they were meant for this library.
   std::vector<std::pair<LogLevel, std::string>> remarks;
   /// The first bad option, if any. The rest is then still fit to report errors with.

@@ -16,6 +16,9 @@ inline constexpr const char* channels = "TENSORWIRE_CHANNELS";
 inline constexpr const char* secret = "TENSORWIRE_SECRET";
 inline constexpr const char* peer_timeout = "TENSORWIRE_PEER_TIMEOUT";
 inline constexpr const char* lanes = "TENSORWIRE_LANES";
+inline constexpr const char* encrypt = "TENSORWIRE_ENCRYPT";
+inline constexpr const char* workers = "TENSORWIRE_WORKERS";
+inline constexpr const char* trace = "TENSORWIRE_TRACE";
 inline constexpr const char* log = "TENSORWIRE_LOG";
 inline constexpr const char* rdma_devices = "TENSORWIRE_RDMA_DEVICES";
 inline constexpr const char* rdma_gid_index = "TENSORWIRE_RDMA_GID_INDEX";
@@ -30,6 +33,9 @@ inline constexpr std::array all{transports,
                                 secret,
                                 peer_timeout,
                                 lanes,
+                                encrypt,
+                                workers,
+                                trace,
                                 log,
                                 rdma_devices,
                                 rdma_gid_index,

@@ -15,7 +15,9 @@ Connection::Connection(SessionHost& owner, Resources& shared, const SessionSetup
 }
 
 void Connection::log_trace(OpKind kind, std::uint64_t id, std::uint64_t bytes,
-                           std::string_view event, const Status& status) const noexcept try {
+                           std::string_view event, const Status& status,
+                           std::uint64_t number) const noexcept try {
+  host.trace({kind, status.code(), number, id, bytes, event});
   host.log(LogLevel::debug,
            fmt::format("pipe to {}: {}{} ({} bytes): {}{}{}", fault.peer(), name_of(kind),
                        id != Batch::no_message ? fmt::format(" of message {}", id) : "", bytes,

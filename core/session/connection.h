@@ -2,8 +2,9 @@
 
 #include "core/path/path_set.h"
 #include "core/session/progress.h"
+#include "core/session/trace_point.h"
+#include "core/wire/handshake.h"
 #include "core/wire/input.h"
-#include "core/wire/secret.h"
 
 namespace tensorwire::detail {
 
@@ -18,6 +19,8 @@ class SessionHost : public PathObserver {
   virtual void schedule_tick() noexcept {}
   /// An exposure is no more, or never came to be.
   virtual void exposure_ended() noexcept {}
+  /// Only if the session is `tracing`.
+  virtual void trace(const TracePoint& /*point*/) noexcept {}
 
  protected:
   ~SessionHost() = default;
@@ -37,14 +40,16 @@ struct SessionSetup {
   const SecretKey* key = nullptr;
   std::optional<Nonce> nonce{};
   Features features = 0;
-  /// Whether to log each change of an operation's state.
+  Encryption encryption = Encryption::unknown;
+  /// Whether to log and trace each change of an operation's state.
   bool tracing = false;
+  std::uint64_t trace_id = 0;
   /// These two may be null where there is no I/O.
   PipeIo* io = nullptr;
   HandshakeHost* handshake_host = nullptr;
 };
 
-enum class Phase : std::uint8_t { dialling, greeting, proving, negotiating, open, ended };
+enum class Phase : std::uint8_t { dialling, greeting, proving, securing, negotiating, open, ended };
 
 /// The receiver's account of the credit that it has given the peer.
 struct PeerCredit {
@@ -85,12 +90,13 @@ class Connection {
   }
   void trace(const Operation& operation, std::string_view event) const noexcept {
     if (tracing) [[unlikely]] {
-      log_trace(operation.kind, operation.id, operation.bytes, event, operation.status);
+      log_trace(operation.kind, operation.id, operation.bytes, event, operation.status,
+                operation.number);
     }
   }
   [[gnu::cold, gnu::noinline]] void log_trace(OpKind kind, std::uint64_t id, std::uint64_t bytes,
-                                              std::string_view event,
-                                              const Status& status = {}) const noexcept;
+                                              std::string_view event, const Status& status = {},
+                                              std::uint64_t number = 0) const noexcept;
   void want_tick() noexcept {
     if (!std::exchange(ticking, true)) {
       host.schedule_tick();

@@ -7,8 +7,8 @@ void Dispatcher::begin_other_frame() {
   const FrameHeader& header = connection.input.header();
   const FrameType type = header.type;
   const bool proves = type == FrameType::proof || type == FrameType::fail;
-  const bool negotiates =
-      proves || type == FrameType::control || type == FrameType::verdict || type == FrameType::beat;
+  const bool negotiates = proves || type == FrameType::control || type == FrameType::verdict ||
+                          type == FrameType::beat || type == FrameType::name;
   body_.truncate(0);
   if (connection.phase == Phase::proving && !proves) {
     fault.raise(Code::unauthenticated, "the peer went on without proving that it has the secret");
@@ -56,6 +56,8 @@ void Dispatcher::on_control_frame(const FrameHeader& header, Bytes body) {
   switch (header.type) {
     case FrameType::beat:
       return connection.link.on_beat(header);
+    case FrameType::name:
+      return opening.on_name(body);
     case FrameType::move:
       return connection.link.move_input(header.path);
     case FrameType::done:

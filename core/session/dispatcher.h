@@ -26,6 +26,9 @@ class Dispatcher {
       const bool is_message = input.header().type == FrameType::message;
       if (!is_message) {
         continue_other_frame();
+        if (!opening.expects_frames()) {
+          return true;
+        }
       } else if (!receiver.continue_message(patience)) {
         ++polls_held;
         return false;

@@ -102,7 +102,8 @@ void FrameWriter::say_farewell(std::uint64_t whole_messages) noexcept try {
   if (!output.idle() && run_ < Run::message) {
     output.drain();
   }
-  if (output.idle() && connection_.phase != Phase::greeting) {
+  if (output.idle() && connection_.phase != Phase::greeting &&
+      connection_.phase != Phase::securing) {
     output.control({.type = FrameType::fail,
                     .flags = static_cast<std::uint16_t>(fault.status().code()),
                     .argument = whole_messages},

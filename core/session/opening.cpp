@@ -25,7 +25,9 @@ Opening::Opening(Connection& connection, Sender& sender, Exposures& exposures, F
              .paths = connection.paths.known(),
              .peer_timeout = setup.peer_timeout,
              .nonce = setup.key != nullptr ? setup.nonce : std::nullopt,
-             .features = setup.features} {}
+             .features = setup.features,
+             .encryption = setup.encryption,
+             .trace_id = setup.trace_id} {}
 
 void Opening::attach(Transport& socket, const std::optional<Nonce>& nonce) {
   connection_.link.attach(socket);
@@ -40,6 +42,37 @@ void Opening::attach(Transport& socket, const std::optional<Nonce>& nonce) {
   // It must never serve twice.
   hello_.nonce.reset();
   writer_.pump();
+}
+
+bool Opening::advance() {
+  if (connection_.phase == Phase::greeting) {
+    return read_hello();
+  }
+  const Result<bool> done = host_->finish_tls();
+  if (!done) {
+    connection_.fault.raise(done.status().code(), done.status().message());
+  } else if (*done) {
+    is_encrypted_ = true;
+    if (hello_.encryption == Encryption::required) {
+      connection_.output.control({.type = FrameType::name}, hello_.name);
+    }
+    admit_peer();
+  }
+  return done && *done;
+}
+
+void Opening::on_name(Bytes name) {
+  if (!is_encrypted_ || connected_ || !peer_name_.empty()) {
+    return connection_.fault.breach("it told its name out of turn");
+  }
+  set_peer_name(escape(name.text().substr(0, max_context_name_bytes)));
+}
+
+void Opening::set_peer_name(std::string name) {
+  peer_name_ = std::move(name);
+  if (!peer_name_.empty()) {
+    connection_.fault.set_peer(fmt::format("{} at {}", peer_name_, connection_.fault.peer()));
+  }
 }
 
 bool Opening::read_hello() {
@@ -65,17 +98,21 @@ void Opening::on_proof(const FrameHeader& header, Bytes body) {
     // This end's own proof must leave before its first heartbeat can.
     writer_.pump();
     writer_.flush();
-    admit_peer();
+    const std::optional<Proof> key = handshake_->tls_key();
+    if (!key) {
+      return admit_peer();
+    }
+    connection_.phase = Phase::securing;
+    const Status status = host_->start_tls(*key);
+    status ? void(advance()) : connection_.fault.raise(status.code(), status.message());
   }
 }
 
 void Opening::admit_peer() {
   Fault& fault = connection_.fault;
   const Hello& peer = handshake_->peer();
-  peer_name_ = peer.name;
-  if (!peer_name_.empty()) {
-    fault.set_peer(fmt::format("{} at {}", peer_name_, fault.peer()));
-  }
+  set_peer_name(peer.name);
+  hello_.trace_id = connecting_ ? hello_.trace_id : peer.trace_id;
   connection_.phase = Phase::negotiating;
   connection_.features = hello_.features & peer.features;
   sender_.open(peer.window);
@@ -91,6 +128,9 @@ void Opening::negotiate() {
   if (connection_.phase != Phase::negotiating || connection_.fault || !connection_.paths.settle() ||
       connection_.fault) {
     return;
+  }
+  if (is_encrypted_ && connection_.paths.transport() == PathId::tcp) {
+    connection_.paths.note_passed_on(PathId::tcp, "encrypted by TLS 1.3");
   }
   connection_.phase = Phase::open;
   connection_.is_in_service = !connection_.is_closing;
@@ -117,7 +157,7 @@ void Opening::wait(Call& call) noexcept {
 
 bool Opening::reject_connection() noexcept {
   Fault& fault = connection_.fault;
-  if ((connection_.phase != Phase::greeting && connection_.phase != Phase::proving) ||
+  if (connection_.phase < Phase::greeting || connection_.phase > Phase::securing ||
       fault.was_given_up() || !is_rejection(fault.status().code()) || host_ == nullptr ||
       !host_->take_rejection({fault.status().code(), fault.cause()})) {
     return false;

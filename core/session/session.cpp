@@ -181,8 +181,8 @@ bool Session::pump(Patience patience) {
   }
   if (connection.running()) [[likely]] {
     worked |= connection.link.poll();
-    worked |= phase() == Phase::greeting && opening.read_hello();
-    if (phase() != Phase::greeting) [[likely]] {
+    worked |= !opening.expects_frames() && opening.advance();
+    if (opening.expects_frames()) [[likely]] {
       worked |= read_frames(patience);
     }
   }

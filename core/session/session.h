@@ -32,6 +32,7 @@ class Session : private Dispatcher {
   [[nodiscard]] bool is_at_ease() const noexcept {
     return is_steady() && exposures.empty() && reads.empty() && sender.empty() && remote.empty();
   }
+  [[nodiscard]] std::uint64_t trace_id() const noexcept { return opening.trace_id(); }
   [[nodiscard]] const std::string& peer_name() const noexcept { return opening.peer_name(); }
   [[nodiscard]] const Fault& fault() const noexcept { return connection.fault; }
   [[nodiscard]] const Link& link() const noexcept { return connection.link; }

@@ -22,6 +22,8 @@ enum Tag : std::uint16_t {
   timeout_tag = 4,
   nonce_tag = 5,
   features_tag = 6,
+  encryption_tag = 7,
+  trace_tag = 8,
   /// A feature that the sender cannot do without. Any other unknown tag is ignored.
   required = 0x8000,
 };
@@ -39,9 +41,23 @@ void put_field(ByteBuffer& to, Tag tag, Bytes value) {
 
 Handshake::Handshake(bool connecting, const Hello& own, const SecretKey* key, Link& link,
                      Output& output, Fault& fault)
-    : connecting_(connecting), key_(key), link_(link), output_(output), fault_(fault) {
+    : connecting_(connecting),
+      key_(key),
+      encryption_(own.encryption),
+      link_(link),
+      output_(output),
+      fault_(fault) {
   ByteBuffer fields;
-  put_field(fields, name_tag, own.name);
+  put_field(fields, name_tag, encryption_ != Encryption::required ? Bytes(own.name) : Bytes());
+  if (encryption_ != Encryption::unknown) {
+    put_field(
+        fields,
+        static_cast<Tag>(encryption_tag | (encryption_ == Encryption::required ? required : 0)),
+        bytes_of(encryption_));
+  }
+  if (own.trace_id != 0) {
+    put_field(fields, trace_tag, bytes_of(own.trace_id));
+  }
   put_field(fields, window_tag, bytes_of(own.window));
   put_field(fields, paths_tag, bytes_of(own.paths));
   put_field(fields, timeout_tag, bytes_of(static_cast<std::uint32_t>(own.peer_timeout.count())));
@@ -109,10 +125,38 @@ bool Handshake::read() {
     return false;
   }
   return gather(opening_bytes + preamble.hello_bytes) &&
-         parse({received_.data() + opening_bytes, preamble.hello_bytes}) && begin_proofs();
+         parse({received_.data() + opening_bytes, preamble.hello_bytes}) && check_encryption() &&
+         begin_proofs();
+}
+
+bool Handshake::check_encryption() {
+  const auto [least, most] = std::minmax(encryption_, peer_.encryption);
+  if (most != Encryption::required || least >= Encryption::possible) {
+    return true;
+  }
+  fault_.raise(Code::incompatible_version,
+               encryption_ != Encryption::required
+                   ? "the peer requires encryption, and this build has no OpenSSL"
+               : least == Encryption::not_built
+                   ? "this end requires encryption, and the peer's build has no OpenSSL"
+                   : "this end requires encryption, which the peer's release lacks; upgrade it");
+  return false;
+}
+
+std::optional<Proof> Handshake::tls_key() const noexcept {
+  return std::max(encryption_, peer_.encryption) == Encryption::required
+             ? std::optional(proof_of(KeyUse::tls, spelling_))
+             : std::nullopt;
 }
 
 bool Handshake::begin_proofs() {
+  if (key_ == nullptr && peer_.encryption == Encryption::required) {
+    fault_.raise(
+        Code::unauthenticated,
+        "the peer requires encryption, and this end has no secret; give both ends the same "
+        "TENSORWIRE_SECRET");
+    return false;
+  }
   if ((key_ != nullptr) != peer_.nonce.has_value()) {
     fault_.raise(
         Code::unauthenticated,
@@ -122,13 +166,13 @@ bool Handshake::begin_proofs() {
     return false;
   }
   if (key_ != nullptr && connecting_) {
-    output_.control({.type = FrameType::proof}, proof_of(true, 0));
+    output_.control({.type = FrameType::proof}, proof_of(KeyUse::diallers_proof, 0));
   }
   return true;
 }
 
-Proof Handshake::proof_of(bool dialler, std::size_t spelling) const noexcept {
-  return key_->prove(dialler, (connecting_ ? own_ : received_).view(),
+Proof Handshake::proof_of(KeyUse use, std::size_t spelling) const noexcept {
+  return key_->prove(use, (connecting_ ? own_ : received_).view(),
                      (connecting_ ? received_ : own_).view(), spelling);
 }
 
@@ -139,18 +183,18 @@ bool Handshake::check_proof(const FrameHeader& header, Bytes body) {
   }
   // The listening end answers in the spelling that the dialling end has proved.
   const std::size_t spellings = connecting_ ? 1 : key_->spellings();
-  std::size_t spelling = 0;
-  while (spelling < spellings && !SecretKey::matches(proof_of(!connecting_, spelling), body)) {
-    ++spelling;
+  const KeyUse theirs = connecting_ ? KeyUse::listeners_proof : KeyUse::diallers_proof;
+  while (spelling_ < spellings && !SecretKey::matches(proof_of(theirs, spelling_), body)) {
+    ++spelling_;
   }
-  if (header.type != FrameType::proof || spelling == spellings) {
+  if (header.type != FrameType::proof || spelling_ == spellings) {
     fault_.raise(Code::unauthenticated,
                  "the secret is wrong: the two ends have different ones; give both the same "
                  "TENSORWIRE_SECRET, and look for a stray space, quote or newline");
     return false;
   }
   if (!connecting_) {
-    output_.control({.type = FrameType::proof}, proof_of(false, spelling));
+    output_.control({.type = FrameType::proof}, proof_of(KeyUse::listeners_proof, spelling_));
   }
   return true;
 }
@@ -173,6 +217,10 @@ bool Handshake::parse(Bytes fields) {
       peer_.nonce = value.get<Nonce>();
     } else if (tag == features_tag) {
       peer_.features = value.get<Features>();
+    } else if ((tag & ~required) == encryption_tag && encryption_ != Encryption::unknown) {
+      peer_.encryption = std::min(value.get<Encryption>(), Encryption::required);
+    } else if (tag == trace_tag) {
+      peer_.trace_id = value.get<std::uint64_t>();
     } else if ((tag & required) != 0) {
       fault_.raise(Code::incompatible_version,
                    fmt::format("the peer requires feature {}, which this release lacks; upgrade it",

@@ -10,6 +10,9 @@
 
 namespace tensorwire::detail {
 
+/// `unknown` is that of a release before encryption.
+enum class Encryption : std::uint8_t { unknown, not_built, possible, required };
+
 /// What each end tells the other before any frame.
 struct Hello {
   std::string name{};
@@ -21,6 +24,9 @@ struct Hello {
   /// Present if the sender has a secret.
   std::optional<Nonce> nonce{};
   Features features = 0;
+  Encryption encryption = Encryption::unknown;
+  /// From a dialling end that is being traced: what both ends' traces call the pipe.
+  std::uint64_t trace_id = 0;
 };
 
 inline constexpr std::size_t max_context_name_bytes = 255;
@@ -42,16 +48,22 @@ class Handshake {
   [[nodiscard]] const std::optional<LaneOpening>& lane() const noexcept { return lane_; }
   /// Takes the one frame that follows the hellos, given a secret. Gives whether it is a good proof.
   bool check_proof(const FrameHeader& header, Bytes body);
+  /// Once that has passed: the key for TLS, if either end has asked for that.
+  [[nodiscard]] std::optional<Proof> tls_key() const noexcept;
 
  private:
   bool gather(std::size_t total);
   void answer();
   bool parse(Bytes fields);
+  bool check_encryption();
   bool begin_proofs();
-  [[nodiscard]] Proof proof_of(bool dialler, std::size_t spelling) const noexcept;
+  [[nodiscard]] Proof proof_of(KeyUse use, std::size_t spelling) const noexcept;
 
   const bool connecting_;
   const SecretKey* const key_;
+  const Encryption encryption_;
+  /// That of the secret, which the peer has proved.
+  std::size_t spelling_ = 0;
   Link& link_;
   Output& output_;
   Fault& fault_;

@@ -37,10 +37,10 @@ SecretKey::SecretKey(std::string_view secret) noexcept {
 
 SecretKey::~SecretKey() { ::sodium_memzero(keys_.data(), sizeof keys_); }
 
-Proof SecretKey::prove(bool by_dialler, Bytes dialler_hello, Bytes listener_hello,
+Proof SecretKey::prove(KeyUse use, Bytes dialler_hello, Bytes listener_hello,
                        std::size_t spelling) const noexcept {
   // Each hello states its own length, so the parts cannot be cut another way.
-  return hash(keys_[spelling], {by_dialler ? "D" : "L", dialler_hello, listener_hello});
+  return hash(keys_[spelling], {Bytes(&use, 1), dialler_hello, listener_hello});
 }
 
 bool SecretKey::matches(const Proof& expected, Bytes given) noexcept {

@@ -11,6 +11,9 @@ namespace tensorwire::detail {
 using Nonce = std::array<std::uint8_t, 32>;
 using Proof = std::array<std::uint8_t, 32>;
 
+/// What a keyed hash of the hellos is for, so that one is useless as another.
+enum class KeyUse : char { diallers_proof = 'D', listeners_proof = 'L', tls = 'T' };
+
 /// What is kept of a shared secret: a hash of it, with which each end signs both hellos.
 ///
 /// A secret that is read from a file often keeps its line's end on one host and not on another. So
@@ -23,8 +26,7 @@ class SecretKey {
   ~SecretKey();
 
   [[nodiscard]] std::size_t spellings() const noexcept { return spellings_; }
-  /// `by_dialler` tells whose proof it is, so that one end's is useless to the other.
-  [[nodiscard]] Proof prove(bool by_dialler, Bytes dialler_hello, Bytes listener_hello,
+  [[nodiscard]] Proof prove(KeyUse use, Bytes dialler_hello, Bytes listener_hello,
                             std::size_t spelling = 0) const noexcept;
   /// Takes the same time wherever the two differ.
   static bool matches(const Proof& expected, Bytes given) noexcept;

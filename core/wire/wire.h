@@ -71,6 +71,7 @@ enum class FrameType : std::uint8_t {
   synced = 20,
   withdraw = 21,
   progress = 22,
+  name = 23,
 };
 
 /// What a release can do that the first could not. Each end's hello has a bit for each, and one

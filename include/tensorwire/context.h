@@ -59,6 +59,14 @@ struct ContextOptions {
   /// How many TCP connections the `lanes` channel stripes over, from 1 to 16. If both ends set it,
   /// the smaller holds; if neither, 4. `TENSORWIRE_LANES`.
   std::optional<int> lanes{};
+  /// Runs TLS 1.3 on every connection, under the secret. If either end asks for it, both use it or
+  /// the pipe fails. RDMA, which would be in the clear, is then off unless `transports` or
+  /// `channels` names it. `TENSORWIRE_ENCRYPT`.
+  std::optional<bool> encrypt{};
+  /// The most threads that move and encrypt the bytes of lanes, up to 256. With 0, the loop does
+  /// it. By default, half of the usable cores, up to 8; or 0 with fewer than 4.
+  /// `TENSORWIRE_WORKERS`.
+  std::optional<int> workers{};
 };
 
 /// Owns an event loop, and the pipes, listeners and regions made from it. Every call is
@@ -79,6 +87,9 @@ class TENSORWIRE_API Context {
   /// These two are as the options or the environment gave them.
   [[nodiscard]] std::string name() const;
   [[nodiscard]] bool has_secret() const noexcept;
+
+  /// Its counters and gauges, in Prometheus's text format. It never waits for the loop.
+  [[nodiscard]] std::string metrics() const;
 
   /// Listens on "HOST:PORT", "[IPV6]:PORT", "unix:PATH", or "*:PORT" for every address. Port 0
   /// picks a free one.

@@ -1,8 +1,10 @@
-// What the host can do with no library. Settings: "memcpy", "cache-line", "tcp" (which polls) and
-// "unix" (which blocks). Each carries one flow, and only "memcpy" messages of several parts.
+// What the host can do with no library. Settings: "memcpy", "cache-line", "tcp" (which polls),
+// "unix" and "tls" (which block). Each carries one flow, and only "memcpy" messages of several
+// parts.
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <openssl/ssl.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -100,11 +102,11 @@ class CacheLine final : public Contestant {
   std::uint64_t seen_;
 };
 
-class Socket final : public Contestant {
+class Socket : public Contestant {
  public:
   explicit Socket(const Seat& seat)
       : receiver_(seat.receiver),
-        tcp_(seat.setting == "tcp"),
+        tcp_(seat.setting != "unix"),
         flags_(tcp_ && !seat.crowded ? MSG_DONTWAIT : 0),
         fd_(socket(tcp_ ? AF_INET : AF_UNIX, SOCK_STREAM, 0)) {
     require(fd_ >= 0, "cannot make a socket");
@@ -162,6 +164,10 @@ class Socket final : public Contestant {
     }
   }
 
+ protected:
+  [[nodiscard]] int fd() const { return fd_; }
+  [[nodiscard]] bool is_receiver() const { return receiver_; }
+
  private:
   static std::size_t moved(ssize_t result) {
     if (result > 0) {
@@ -177,6 +183,56 @@ class Socket final : public Contestant {
   int fd_;
 };
 
+// OpenSSL on its own socket layer, with Tensorwire's cipher and as much reading ahead.
+class Tls final : public Socket {
+ public:
+  using Socket::Socket;
+
+  void connect(const std::vector<std::string>& addresses) override {
+    Socket::connect(addresses);
+    SSL_CTX* context = SSL_CTX_new(TLS_method());
+    require(context != nullptr && SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) == 1 &&
+                SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") == 1,
+            "cannot set OpenSSL up");
+    SSL_CTX_set_read_ahead(context, 1);
+    SSL_CTX_set_default_read_buffer_len(context, std::size_t{128} << 10);
+    SSL_CTX_set_psk_client_callback(
+        context, [](SSL*, const char*, char* name, unsigned, unsigned char* key, unsigned) {
+          std::memcpy(name, "bare", sizeof "bare");
+          return fill_key(key);
+        });
+    SSL_CTX_set_psk_server_callback(
+        context, [](SSL*, const char*, unsigned char* key, unsigned) { return fill_key(key); });
+    ssl_.reset(SSL_new(context));
+    SSL_CTX_free(context);
+    require(ssl_ != nullptr && SSL_set_fd(ssl_.get(), fd()) == 1 &&
+                (is_receiver() ? SSL_accept : SSL_connect)(ssl_.get()) == 1,
+            "the TLS handshake failed");
+  }
+
+  void run(std::span<Flow> flows) override { run_in_turn(*this, flows); }
+
+  void send(const std::byte* data, std::size_t length) const {
+    require(SSL_write_ex(ssl_.get(), data, length, &length) == 1, "the connection broke");
+  }
+
+  void receive(std::byte* data, std::size_t length) const {
+    for (std::size_t done = 0, count = 0; done < length; done += count) {
+      require(SSL_read_ex(ssl_.get(), data + done, length - done, &count) == 1,
+              "the connection broke");
+    }
+  }
+
+ private:
+  static unsigned fill_key(unsigned char* key) {
+    constexpr unsigned size = 32;
+    std::memset(key, 1, size);
+    return size;
+  }
+
+  std::unique_ptr<SSL, decltype(&SSL_free)> ssl_{nullptr, SSL_free};
+};
+
 std::unique_ptr<Contestant> make_bare(const Seat& seat, void* shared) {
   if (seat.setting == "memcpy") {
     return std::make_unique<Memcpy>();
@@ -184,6 +240,9 @@ std::unique_ptr<Contestant> make_bare(const Seat& seat, void* shared) {
   if (seat.setting == "cache-line") {
     require(shared != MAP_FAILED, "cannot map shared memory");
     return std::make_unique<CacheLine>(seat, *static_cast<Mailbox*>(shared));
+  }
+  if (seat.setting == "tls") {
+    return std::make_unique<Tls>(seat);
   }
   require(seat.setting == "tcp" || seat.setting == "unix", "unknown setting: " + seat.setting);
   return std::make_unique<Socket>(seat);

@@ -6,7 +6,7 @@ compare_driver = static_library(
 )
 
 contestants = {
-  'bare': [],
+  'bare': openssl_dep,
   'tensorpipe': cpp.find_library('tensorpipe', has_headers: 'tensorpipe/core/error.h'),
   'tensorwire': tensorwire_dep,
   'ucx': dependency('ucx', include_type: 'system'),

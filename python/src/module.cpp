@@ -23,7 +23,8 @@ constexpr std::size_t max_waiting_lines = 10000;
 void make_context(Context* self, const nb::bytes& name, const nb::bytes& transports,
                   const nb::bytes& channels, const nb::bytes& secret,
                   std::optional<std::int64_t> peer_timeout_ms, std::optional<int> log_level,
-                  const MailboxHandle& log, std::optional<int> lanes, const nb::bytes& rdma_devices,
+                  const MailboxHandle& log, std::optional<int> lanes, std::optional<bool> encrypt,
+                  std::optional<int> workers, const nb::bytes& rdma_devices,
                   const std::array<std::optional<int>, 6>& rdma) {
   ContextOptions options{
       .name = text_of(name),
@@ -37,6 +38,8 @@ void make_context(Context* self, const nb::bytes& name, const nb::bytes& transpo
       .rdma = {text_of(rdma_devices), rdma[0], rdma[1], rdma[2], rdma[3], rdma[4], rdma[5]},
       .secret = text_of(secret),
       .lanes = lanes,
+      .encrypt = encrypt,
+      .workers = workers,
   };
   if (peer_timeout_ms) {
     options.peer_timeout = std::chrono::milliseconds(*peer_timeout_ms);
@@ -108,8 +111,10 @@ void bind_contexts(nb::module_& module) {
   nb::class_<Context>(module, "Context")
       .def("__init__", make_context, nb::arg("name"), nb::arg("transports"), nb::arg("channels"),
            nb::arg("secret"), nb::arg("peer_timeout_ms").none(), nb::arg("log_level").none(),
-           nb::arg("log"), nb::arg("lanes").none(), nb::arg("rdma_devices"), nb::arg("rdma"))
+           nb::arg("log"), nb::arg("lanes").none(), nb::arg("encrypt").none(),
+           nb::arg("workers").none(), nb::arg("rdma_devices"), nb::arg("rdma"))
       .def("name", [](const Context& self) { return to_str(self.name()); })
+      .def("metrics", [](const Context& self) { return to_str(self.metrics()); })
       .def("listen",
            [](Context& self, const nb::bytes& address) {
              const std::string text = text_of(address);

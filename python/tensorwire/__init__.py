@@ -71,10 +71,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """`tensorwire.ray` needs Ray, so it is imported only when it is used."""
-    if name != "ray":
+    """These two need other packages, so they are imported only when they are used."""
+    if name not in ("prometheus", "ray"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module("tensorwire.ray")
+    return importlib.import_module(f"{__name__}.{name}")
 
 
 # Tracebacks and pickles then use the public names.

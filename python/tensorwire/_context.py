@@ -31,6 +31,8 @@ class Context:
         secret: With one, a pipe connects only if both ends have the same.
         peer_timeout: The seconds of silence after which a peer is lost: 30, or 0 for never.
         lanes: How many TCP connections a large tensor is striped over.
+        encrypt: Whether to run TLS 1.3 under the secret. If either end asks, both do.
+        workers: The most threads that move the bytes of those connections.
         log_level: The least that is logged, as for `logging`. By default, the logger's.
         rdma_devices: The only devices or ports to use. The other `rdma_` options are numbers.
         max_message_bytes: The most that `recv` allocates for one message.
@@ -45,6 +47,8 @@ class Context:
         secret: str | bytes | None = None,
         peer_timeout: Timeout = None,
         lanes: int | None = None,
+        encrypt: bool | None = None,
+        workers: int | None = None,
         log_level: int | str | None = None,
         rdma_devices: Names = None,
         rdma_gid_index: int | None = None,
@@ -68,6 +72,8 @@ class Context:
             _log.library_level(log_level),
             _process.log_mailbox(),
             _arguments.setting("lanes", lanes),
+            None if encrypt is None else bool(_arguments.setting("encrypt", encrypt)),
+            _arguments.setting("workers", workers),
             _arguments.names("rdma_devices", rdma_devices or None),
             [
                 _arguments.setting("rdma_gid_index", rdma_gid_index),
@@ -128,6 +134,10 @@ class Context:
     def paths(self) -> list[Path]:
         """Every transport and channel: available on this host, or why not."""
         return [Path(*fields) for fields in self._native.paths()]
+
+    def metrics(self) -> str:
+        """Its counters and gauges, in Prometheus's text format."""
+        return self._native.metrics()
 
     def close(self) -> None:
         """Close every listener and pipe, and abort the pipes that have not closed in 100 ms."""

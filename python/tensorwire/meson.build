@@ -18,6 +18,7 @@ package_files = [
   '_selector.py',
   '_tree.py',
   '_work.py',
+  'prometheus.py',
   'py.typed',
   'ray.py',
 ]

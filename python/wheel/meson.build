@@ -13,7 +13,7 @@ executable(
   install_tag: 'python-runtime',
 )
 
-foreach name, module : {'fmt': module_deps[0], 'sodium': sodium_dep, 'uv': uv_dep}
+foreach name, module : {'fmt': module_deps[0], 'sodium': sodium_dep, 'uv': uv_dep} + (is_manylinux ? {'ssl': openssl_dep} : {})
   link = module.get_variable(pkgconfig: 'libdir') / 'lib' + name + '.so'
   # The file under its soname, and its licence. Neither, where the library is a static one. For
   # manylinux, auditwheel adds the files.

@@ -5,6 +5,7 @@ The python- rows put its Python package beside gloo, pyzmq and multiprocessing.P
 rpc- rows its backend for torch.distributed.rpc beside the stock one. The allreduce- rows put its
 groups beside Open MPI, and the c10d rows its backend for torch.distributed beside gloo. The
 paged-, server-, ray- and broadcast- rows are jobs in Python, beside NIXL, Mooncake, pyzmq and Ray.
+The tls- rows are encrypted, and the lanes rows say how much of the work the loop does.
 The status is 1 if a contestant failed. A missed target does not change it.
 """
 

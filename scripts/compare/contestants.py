@@ -19,9 +19,11 @@ from .rows import (
     NIXL,
     OBJECT_STORE,
     OPEN_MPI,
+    OPENSSL,
     OURS,
     OURS_CPP,
     OURS_INTO,
+    OURS_PLAIN,
     OURS_POLL,
     PYZMQ,
     RAW_TCP,
@@ -72,7 +74,15 @@ PLAIN = (
     ("bare cache line", "shm", CACHE_LINE, "bare", "cache-line"),
     ("bare Unix socket", "shm", UNIX_SOCKET, "bare", "unix"),
     ("bare TCP", "tcp", RAW_TCP, "bare", "tcp"),
+    ("bare OpenSSL", "tls", OPENSSL, "bare", "tls"),
+    ("Tensorwire in the clear", "tls", OURS_PLAIN, "tensorwire", "tcp"),
 )
+ENCRYPTED = {"TENSORWIRE_ENCRYPT": "1", "TENSORWIRE_SECRET": "for a measurement on loopback"}
+ON_LANES = {
+    "TENSORWIRE_TRANSPORTS": "tcp",
+    "TENSORWIRE_CHANNELS": "lanes",
+    "TENSORWIRE_WORKERS": "4",
+}
 
 PYTHON_DRIVER = Path(__file__).parents[2] / "perf/compare/python_driver.py"
 # Name, groups, library, and whose memory it receives into.
@@ -212,6 +222,10 @@ def job_contestants(
         if isolated or not library.startswith(EXPOSED):
             command = (str(python), "-B", f"{PYTHON_DRIVER.parent}/{driver}_driver.py", library)
             yield Contestant(name, transport, groups, Program(command, settings, has_cold=False))
+    for transport, more in (("lanes", ON_LANES), ("lanestls", ON_LANES | ENCRYPTED)):
+        command = (str(python), "-B", f"{PYTHON_DRIVER.parent}/lanes_driver.py", "tensorwire")
+        runner = Program(command, settings | more, has_cold=False)
+        yield Contestant(f"Tensorwire {transport}", transport, (OURS,), runner)
     native = Program((f"{programs}/compare-tensorwire", "default"), has_cold=False)
     yield Contestant("Tensorwire C++ paged", "paged", (OURS_CPP,), native)
 
@@ -260,6 +274,8 @@ def find_contestants(programs: Path, prefixes: Sequence[Path], isolated: bool) -
         Contestant(name, transport, (group,), Program((f"{programs}/compare-{program}", setting)))
         for name, transport, group, program, setting in PLAIN
     ]
+    encrypted = Program((f"{programs}/compare-tensorwire", "tcp"), ENCRYPTED)
+    found.append(Contestant("Tensorwire encrypted", "tls", (OURS,), encrypted))
     ucx = f"{programs}/compare-ucx"
     versions = set()
     for prefix in (None, *prefixes):

@@ -33,6 +33,8 @@ CALLS = Metric("calls", "k/s", True, lambda s, _: s.messages / s.seconds / 1e3)
 RATE = Metric("rate", "M/s", True, lambda s, _: s.messages / s.seconds / 1e6)
 BANDWIDTH = Metric("bandwidth", "GB/s", True, lambda s, size: s.messages * size / s.seconds / 1e9)
 SENDER_CPU = Metric("sender's CPU", "%", False, lambda s, _: s.sender_cpu / s.seconds * 100)
+# As lanes_driver.py gives the times.
+LOOP_SHARE = Metric("loop's share", "%", False, lambda s, _: s.sender_cpu / s.receiver_cpu * 100)
 # Of the busier process.
 CPU = Metric("CPU", "%", False, lambda s, _: max(s.sender_cpu, s.receiver_cpu) / s.seconds * 100)
 # Of both processes together, so the pages that they share count twice.

@@ -8,6 +8,7 @@ from .metrics import (
     CALLS,
     CPU,
     LATENCY,
+    LOOP_SHARE,
     MEMORY,
     RATE,
     ROUND_TRIP,
@@ -43,6 +44,9 @@ STOCK_THP = "TensorPipe backend, THP"
 STOCK_UV = "TensorPipe backend, uv"
 # In the allreduce- rows; and in the c10d- rows, OURS is the backend of torch.distributed.
 OPEN_MPI = "Open MPI"
+# In the tls- rows, OURS is encrypted.
+OURS_PLAIN = "Tensorwire, in the clear"
+OPENSSL = "bare OpenSSL"
 # In the rows of Python's jobs.
 NIXL = "NIXL"
 MOONCAKE = "Mooncake"
@@ -405,6 +409,38 @@ def collective_rows() -> list[Row]:
     ]
 
 
+def encryption_rows() -> list[Row]:
+    return [
+        Row(
+            "tls-bw-16MiB",
+            "Encrypted bandwidth, 16 MiB",
+            single("stream", 16 * MIB),
+            (BANDWIDTH,),
+            (OURS, OPENSSL, OURS_PLAIN),
+            (Target(0.9, OPENSSL),),
+        ),
+        Row(
+            "tls-lat-8B",
+            "Encrypted latency, 8 B",
+            single("latency", 8),
+            (LATENCY,),
+            (OURS, OURS_PLAIN),
+            (Target(1.4, OURS_PLAIN),),
+        ),
+        *(
+            Row(
+                f"{prefix}-64MiB",
+                f"{title} with 4 workers, 64 MiB",
+                single("stream", 64 * MIB),
+                (LOOP_SHARE, BANDWIDTH),
+                (OURS,),
+                (Target(15),),
+            )
+            for prefix, title in (("lanes", "Lanes"), ("lanestls", "Encrypted lanes"))
+        ),
+    ]
+
+
 def job_rows() -> list[Row]:
     def paged(test: str, count: int, size: int, groups: tuple[str, ...], target: Target) -> Row:
         return Row(
@@ -472,4 +508,5 @@ ROWS = (
     *rpc_rows(),
     *collective_rows(),
     *job_rows(),
+    *encryption_rows(),
 )

@@ -83,6 +83,30 @@ void request(const Pipe& pipe, std::string_view text) {
   decode_acceptance(require(receive_text(pipe, patience)));
 }
 
+TEST(Serve, AnswersPrometheus) {
+  Command server({"serve", "--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"});
+  const std::string first = server.read_line();
+  const std::string url = server.read_line();
+  expect_verified(run(short_run(first.substr(first.rfind(' ') + 1))));
+  const auto get = [&](std::string_view request) {
+    const auto port = static_cast<std::uint16_t>(std::stoi(url.substr(url.rfind(':') + 1)));
+    const sockaddr_in address{AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {}};
+    const int client = ::socket(AF_INET, SOCK_STREAM, 0);
+    EXPECT_EQ(::connect(client, reinterpret_cast<const sockaddr*>(&address), sizeof address), 0);
+    EXPECT_GT(::send(client, request.data(), request.size(), MSG_NOSIGNAL), 0);
+    std::string response(1 << 16, 0);
+    response.resize(
+        std::max<ssize_t>(::recv(client, response.data(), response.size(), MSG_WAITALL), 0));
+    ::close(client);
+    return response;
+  };
+  EXPECT_THAT(get("GET /metrics HTTP/1.1\r\n\r\n"),
+              testing::ContainsRegex(R"(call="read",outcome="ok". [1-9])"));
+  EXPECT_THAT(get("GET / HTTP/1.1\r\n\r\n"), HasSubstr("404"));
+  EXPECT_EQ(server.stop(SIGINT).status, 0);
+  EXPECT_EQ(run({"serve", "--listen", "127.0.0.1:0", "--metrics", "9100"}).status, 2);
+}
+
 TEST(Serve, TakesTheClientsChoicesOneClientAfterAnother) {
   RunningServer server;
   for (const auto& [transport, channel, mode] :

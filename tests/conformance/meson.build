@@ -31,3 +31,17 @@ foreach shard : range(shards)
     kwargs: test_kwargs,
   )
 endforeach
+
+# The routes on TCP again, with workers, and encrypted if that can be.
+test(
+  'conformance_workers',
+  conformance_test,
+  args: ['--gtest_filter=*/tcp_lanes_*:*/tcp_stream_*'],
+  env: {
+    'TENSORWIRE_ENCRYPT': openssl_dep.found() ? '1' : '0',
+    'TENSORWIRE_SECRET': 'for the tests',
+    'TENSORWIRE_WORKERS': '2',
+  },
+  suite: 'conformance',
+  kwargs: test_kwargs,
+)

@@ -13,6 +13,7 @@ test(
     'simulated_end.cpp',
     'simulated_paths.cpp',
     'simulator_test.cpp',
+    openssl_dep.found() ? 'tls_test.cpp' : [],
     have_verbs ? 'topology_test.cpp' : [],
     objects: tensorwire_lib.extract_all_objects(recursive: false),
     include_directories: private_includes,

@@ -15,6 +15,8 @@ namespace {
 struct HandshakeRecord : HandshakeHost {
   virtual ~HandshakeRecord() = default;
   bool take_rejection(const Status& /*why*/) noexcept override { return false; }
+  Status start_tls(const Proof& /*key*/) override { return {Code::unreachable, "no socket"}; }
+  Result<bool> finish_tls() override { return false; }
   bool hand_over(const LaneOpening& opening) override { return (lane = opening).has_value(); }
 
   Session::Setup hosting(Session::Setup setup) {
@@ -182,7 +184,10 @@ TEST(WireVersion1, AHelloWithoutATimeOutAsksForNoBeats) {
 TEST(WireVersion1, HellosWithASecretAndTheirProofs) {
   const SecretKey key("open sesame");
   const auto prove = [&](bool by_dialler, std::string_view dialler, std::string_view listener) {
-    return std::string(bytes_of(key.prove(by_dialler, dialler, listener)).text());
+    return std::string(
+        bytes_of(key.prove(by_dialler ? KeyUse::diallers_proof : KeyUse::listeners_proof, dialler,
+                           listener))
+            .text());
   };
   EXPECT_EQ(prove(true, v1::secret_dialler, v1::secret_listener), v1::dialler_proof);
   EXPECT_EQ(prove(false, v1::secret_dialler, v1::secret_listener), v1::listener_proof);

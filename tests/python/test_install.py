@@ -17,7 +17,7 @@ QUICKLY = [
     f"--config-settings=setup-args=-D{option}" for option in ("optimization=0", "unity_size=200")
 ]
 BUILD_SECONDS = 280
-SYSTEM_LIBRARIES = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
+SYSTEM_LIBRARIES = re.compile(r"lib(c|m|dl|rt|pthread|ssl|crypto|gcc_s|stdc\+\+)\.so")
 USE = """
 import importlib.metadata, tensorwire
 assert tensorwire.__version__ == importlib.metadata.version("tensorwire")

@@ -30,7 +30,7 @@ ssize_t SendBuffer::send(Bytes buffered, std::span<const iovec> parts, int attac
   }
   const std::size_t listed = std::min(parts.size(), max_parts - count);
   std::copy_n(parts.begin(), listed, all.begin() + count);
-  const ssize_t sent = send_parts(socket_, {all.data(), count + listed}, attached);
+  const ssize_t sent = socket_.send({all.data(), count + listed}, attached);
   const std::size_t own = std::min(static_cast<std::size_t>(std::max<ssize_t>(sent, 0)), reserved_);
   if (own != 0) {
     drop_front(own);
@@ -78,7 +78,7 @@ void SendBuffer::stop_beats() noexcept {
 
 void SendBuffer::push_reserve(std::size_t count) noexcept {
   const iovec part{reserve_.data(), count};
-  if (const ssize_t sent = send_parts(socket_, {&part, 1}); sent > 0) {
+  if (const ssize_t sent = socket_.send({&part, 1}); sent > 0) {
     drop_front(static_cast<std::size_t>(sent));
   } else if (errno == ECONNRESET || errno == ETIMEDOUT) {
     error_taken_ = errno;
@@ -107,7 +107,9 @@ void SendBuffer::beat() noexcept {
   if (!spoke_) {
     return;
   }
-  if (reserved_ != 0) {
+  if (socket_.has_unsent()) {
+    socket_.tls->flush();
+  } else if (reserved_ != 0) {
     push_reserve(between_frames_ ? reserved_ : 1);
   } else if (between_frames_ && !stopped_) {
     send_beat(no_flags);
@@ -137,7 +139,10 @@ void SendBuffer::confirm() noexcept {
   }
   // Where no frame can go, the stream's end says the same, and the peer wants no more of it.
   if (!between_frames_ || reserved_ != 0 || !send_beat(receipt_flag) || reserved_ != 0) {
-    ::shutdown(socket_.get(), SHUT_WR);
+    if (socket_.tls != nullptr) {
+      socket_.tls->announce_end();
+    }
+    ::shutdown(socket_.fd.get(), SHUT_WR);
   }
 }
 

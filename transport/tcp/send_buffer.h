@@ -6,8 +6,8 @@
 #include <mutex>
 #include <span>
 
-#include "platform/fd.h"
 #include "platform/heartbeat.h"
+#include "platform/tls.h"
 #include "tensorwire/message.h"
 
 namespace tensorwire::detail {
@@ -19,7 +19,7 @@ namespace tensorwire::detail {
 /// of them.
 class SendBuffer final : public Heartbeat::Target {
  public:
-  explicit SendBuffer(const Fd& socket) noexcept : socket_(socket) {}
+  explicit SendBuffer(const Connected& socket) noexcept : socket_(socket) {}
 
   /// `buffered` and then `parts` continue the stream, and end a frame. Gives how many of their
   /// bytes it took, or -1 and `errno`.
@@ -54,7 +54,7 @@ class SendBuffer final : public Heartbeat::Target {
   void confirm() noexcept;
   bool send_beat(std::uint16_t flags) noexcept;
 
-  const Fd& socket_;
+  const Connected& socket_;
   bool needs_flush_ = false;
 
   std::mutex mutex_;

@@ -32,11 +32,11 @@ class StreamSocket final : public SocketTransport {
  public:
   StreamSocket(PipeIo& io, Fd fd, bool is_unix)
       : io_(io),
-        fd_(std::move(fd)),
+        socket_{std::move(fd)},
         is_unix_(is_unix),
-        watcher_(io.loop().reactor(), fd_, [this](Events events) { on_ready(events); }) {
+        watcher_(io.loop().reactor(), socket_.fd, [this](Events events) { on_ready(events); }) {
     if (!is_unix) {
-      set_socket_option(fd_, IPPROTO_TCP, TCP_NODELAY, 1);
+      set_socket_option(socket_.fd, IPPROTO_TCP, TCP_NODELAY, 1);
     }
     if (!watcher_.status()) {
       fail(watcher_.status());
@@ -47,7 +47,7 @@ class StreamSocket final : public SocketTransport {
   ~StreamSocket() override { io_.heartbeat().remove(send_buffer_); }
 
   Status start_beating(Duration interval, bool gives_receipts) override {
-    return io_.heartbeat().add(send_buffer_, fd_, interval / 2, gives_receipts);
+    return io_.heartbeat().add(send_buffer_, socket_.fd, interval / 2, gives_receipts);
   }
   void begin_closing() override { send_buffer_.begin_closing(); }
   void send_receipt() override { send_buffer_.send_receipt(); }
@@ -58,15 +58,39 @@ class StreamSocket final : public SocketTransport {
     }
     // One that came as the peer hung up would turn its clean end into a reset.
     send_buffer_.stop_beats();
-    end_shown_ = show && ::shutdown(fd_.get(), SHUT_WR) == 0;
+    end_shown_ = show && tls() == nullptr && ::shutdown(socket_.fd.get(), SHUT_WR) == 0;
     return true;
   }
   void hold_beats(bool held) override {
     held ? send_buffer_.hold_beats() : send_buffer_.release_beats(out_.empty());
   }
-  [[nodiscard]] std::uint64_t bytes_received() const noexcept override { return bytes_received_; }
+  [[nodiscard]] std::uint64_t bytes_received() const noexcept override {
+    return bytes_received_ + (tls() != nullptr ? tls()->bytes_received() : 0);
+  }
 
-  [[nodiscard]] const Fd& fd() const noexcept override { return fd_; }
+  Status start_tls(bool is_client, const TlsKey& key) override {
+    // The peer sends nothing between its proof and the handshake, so these would be a stranger's.
+    if (buffered() != 0 || has_unsent()) {
+      return {Code::protocol_error, "bytes came in the clear where encryption was to begin"};
+    }
+    Result<std::unique_ptr<TlsSession>> session = TlsSession::make(socket_.fd, is_client, key);
+    socket_.tls = session ? *std::move(session) : nullptr;
+    return session.status();
+  }
+  Result<bool> finish_tls() override {
+    const ssize_t outcome = tls()->shake();
+    const int number = outcome == 0 ? ECONNRESET : errno;
+    set_may_read(outcome > 0);
+    if (outcome > 0 || (number == EAGAIN && !broken_)) {
+      return outcome > 0;
+    }
+    return number == EBADMSG
+               ? error(Code::unauthenticated, "the TLS handshake failed: {}", altered_in_transit)
+               : os_error(Code::peer_lost, "the peer was lost in the TLS handshake", number);
+  }
+  [[nodiscard]] TlsSession* tls() const noexcept override { return socket_.tls.get(); }
+
+  [[nodiscard]] const Fd& fd() const noexcept override { return socket_.fd; }
   [[nodiscard]] bool is_unix() const noexcept override { return is_unix_; }
   void attach(Fd fd) override { to_send_ = std::move(fd); }
   Fd take_attached() override { return std::move(received_.fd); }
@@ -135,7 +159,7 @@ class StreamSocket final : public SocketTransport {
     // A Unix socket writes straight into the peer's queue. TCP counts the stream's end as a byte.
     int unacknowledged = 0;
     return !has_unsent() && !write_failed_ &&
-           (is_unix_ || (::ioctl(fd_.get(), SIOCOUTQ, &unacknowledged) == 0 &&
+           (is_unix_ || (::ioctl(socket_.fd.get(), SIOCOUTQ, &unacknowledged) == 0 &&
                          unacknowledged <= (end_shown_ ? 1 : 0)));
   }
 
@@ -155,7 +179,7 @@ class StreamSocket final : public SocketTransport {
   }
 
   [[nodiscard]] bool has_unsent() const noexcept {
-    return !out_.empty() || send_buffer_.needs_flush();
+    return !out_.empty() || send_buffer_.needs_flush() || socket_.has_unsent();
   }
 
   bool retry() {
@@ -170,7 +194,9 @@ class StreamSocket final : public SocketTransport {
     if (!may_write_ || write_failed_) {
       return 0;
     }
-    const ssize_t sent = send_buffer_.send(out_.view(), parts, to_send_.get());
+    const ssize_t sent = socket_.has_unsent() && tls()->flush() < 0
+                             ? -1
+                             : send_buffer_.send(out_.view(), parts, to_send_.get());
     if (sent < 0) {
       // What the peer sent before it left is still to be read, so reading decides the end.
       may_write_ = errno == EINTR;
@@ -216,12 +242,16 @@ class StreamSocket final : public SocketTransport {
   }
 
   std::size_t receive(std::span<const iovec> parts) {
-    const ssize_t count = receive_parts(fd_, parts, is_unix_ ? &received_ : nullptr);
+    const ssize_t count = socket_.receive(parts, is_unix_ ? &received_ : nullptr);
     if (count > 0) {
       bytes_received_ += static_cast<std::size_t>(count);
       return static_cast<std::size_t>(count);
     }
-    if (count == 0) {
+    if (count == 0 && tls() != nullptr && !tls()->end_was_announced()) {
+      fail({Code::peer_lost, "the peer was lost: its connection ended without a close"});
+    } else if (count < 0 && errno == EBADMSG) {
+      fail({Code::protocol_error, altered_in_transit});
+    } else if (count == 0) {
       const int number = send_buffer_.error_taken();
       number == 0 ? end_cleanly() : fail(os_error(Code::peer_lost, "the peer was lost", number));
     } else if (errno != EINTR && (errno != EAGAIN || broken_)) {
@@ -231,7 +261,7 @@ class StreamSocket final : public SocketTransport {
   }
 
   PipeIo& io_;
-  Fd fd_;
+  Connected socket_;
   const bool is_unix_;
   Watcher watcher_;
   /// False after a call that found nothing to do, until the next poll or event.
@@ -251,7 +281,7 @@ class StreamSocket final : public SocketTransport {
   Fd to_send_;
   Ancillary received_;
   std::uint64_t bytes_received_ = 0;
-  SendBuffer send_buffer_{fd_};
+  SendBuffer send_buffer_{socket_};
 };
 
 }  // namespace

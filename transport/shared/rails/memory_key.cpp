@@ -52,6 +52,8 @@ Result<MemoryKey> MemoryKey::make(const Domain& domain, Device device, const std
   }
   const int number = errno;
   if (registration != nullptr) {
+    ++memory_gauges.registrations;
+    memory_gauges.registered_bytes += registration->length;
     return MemoryKey(domain, registration);
   }
   return device == Device{}

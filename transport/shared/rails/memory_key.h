@@ -35,7 +35,7 @@ class MemoryKey {
 
   /// Deregisters it now, and gives whether the device agreed.
   [[nodiscard]] bool end() noexcept {
-    return registration_ == nullptr || verbs().dereg_mr(registration_.release()) == 0;
+    return registration_ == nullptr || deregister(registration_.release());
   }
 
   explicit operator bool() const noexcept { return registration_ != nullptr; }

@@ -1,0 +1,241 @@
+#include "channels/lanes/lane_pump.h"
+
+namespace tensorwire::detail {
+namespace {
+
+/// Each way, after which the other lanes and pipes get a turn.
+constexpr std::size_t bytes_per_step = std::size_t{512} << 10;
+/// For each system call, of what is sent or received only to keep count.
+constexpr std::size_t filler_bytes = std::size_t{16} << 10;
+/// The loop is woken for half a lane's window, so that it can sleep meanwhile; or after this long.
+constexpr std::size_t most_untold_bytes = std::size_t{2} << 20;
+constexpr Duration longest_untold = std::chrono::milliseconds(20);
+
+}  // namespace
+
+bool LanePump::hand_to(Workers& workers, std::shared_ptr<const Bell> bell) {
+  const std::lock_guard lock(mutex_);
+  if (workers.add(shared_from_this(), socket.fd)) {
+    workers_ = &workers;
+    bell_ = std::move(bell);
+    arm();
+  }
+  return workers_ != nullptr;
+}
+
+void LanePump::run() noexcept {
+  std::unique_lock lock(mutex_);
+  if (std::exchange(is_running_, true)) {
+    return;
+  }
+  lock.unlock();
+  step();
+  lock.lock();
+  is_running_ = false;
+  armed_ = {};
+  arm();
+  const TimePoint now = Clock::now();
+  if (has_news_ || untold_bytes_ >= most_untold_bytes ||
+      (untold_bytes_ != 0 && now - told_at_ >= longest_untold)) {
+    has_news_ = false;
+    untold_bytes_ = 0;
+    told_at_ = now;
+    lock.unlock();
+    bell_->ring();
+  }
+}
+
+Events LanePump::wanted_now() noexcept {
+  if (is_closed_ || failure_) {
+    return {};
+  }
+  return {.read = received_ != in_.size(),
+          .write = socket.has_unsent() ||
+                   (sent_ != out_.size() && (out_[sent_].next != nullptr || allows_zeros_))};
+}
+
+void LanePump::arm() noexcept {
+  const Events events = wanted_now();
+  if (workers_ != nullptr && !is_running_ && events != Events{} &&
+      std::exchange(armed_, events) != events) {
+    workers_->arm(*this, socket.fd, (events.read ? EPOLLIN : 0U) | (events.write ? EPOLLOUT : 0U));
+  }
+}
+
+Events LanePump::wanted() noexcept {
+  const std::lock_guard lock(mutex_);
+  return wanted_now();
+}
+
+std::optional<int> LanePump::failure() noexcept {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+void LanePump::close() noexcept {
+  const std::lock_guard no_step(stepping_);
+  const std::lock_guard lock(mutex_);
+  if (!std::exchange(is_closed_, true) && workers_ != nullptr) {
+    workers_->remove(*this, socket.fd);
+  }
+  socket.tls = nullptr;
+  socket.fd = Fd();
+}
+
+bool LanePump::step() noexcept {
+  const std::lock_guard stepping(stepping_);
+  const bool more = send();
+  return receive() || more;
+}
+
+std::size_t LanePump::count_of(ssize_t outcome, int number) noexcept {
+  if (outcome == 0 || (outcome < 0 && number != EAGAIN && number != EINTR)) {
+    failure_ = outcome == 0 ? 0 : number;
+    has_news_ = true;
+  }
+  return static_cast<std::size_t>(std::max<ssize_t>(outcome, 0));
+}
+
+bool LanePump::send() noexcept {
+  static constexpr std::array<std::byte, filler_bytes> zeros{};
+  std::unique_lock lock(mutex_);
+  for (std::size_t room = bytes_per_step; wanted_now().write;) {
+    if (room == 0) {
+      return true;
+    }
+    const bool flushes = socket.has_unsent();
+    const Stripe first = flushes ? Stripe{} : out_[sent_];
+    const iovec part{first.next != nullptr ? first.next : const_cast<std::byte*>(zeros.data()),
+                     std::min({first.left, room, first.next != nullptr ? room : zeros.size()})};
+    lock.unlock();
+    const ssize_t outcome = flushes ? socket.tls->flush() : socket.send({&part, 1});
+    const int number = errno;
+    lock.lock();
+    const std::size_t count = count_of(outcome, number);
+    if (!flushes) {
+      Stripe& stripe = out_[sent_];
+      stripe.next += stripe.next != nullptr ? count : 0;
+      sent_ += (stripe.left -= count) == 0 ? 1 : 0;
+      room -= count;
+    }
+    if (count == 0 || count < part.iov_len || socket.has_unsent()) {
+      break;
+    }
+  }
+  return false;
+}
+
+bool LanePump::receive() noexcept {
+  std::unique_lock lock(mutex_);
+  for (std::size_t room = bytes_per_step; wanted_now().read;) {
+    if (room == 0 && (socket.tls == nullptr || !socket.tls->holds_input())) {
+      return true;
+    }
+    room = room != 0 ? room : filler_bytes;
+    const Stripe first = in_[received_];
+    std::array<std::byte, filler_bytes> bin;
+    const iovec part{first.next != nullptr ? first.next : bin.data(),
+                     std::min({first.left, room, first.next != nullptr ? room : bin.size()})};
+    lock.unlock();
+    const ssize_t outcome = socket.receive({&part, 1});
+    const int number = errno;
+    lock.lock();
+    const std::size_t count = count_of(outcome, number);
+    Stripe& stripe = in_[received_];
+    stripe.next += stripe.next != nullptr ? count : 0;
+    untold_bytes_ += count;
+    room -= count;
+    if ((stripe.left -= count) == 0) {
+      // It may be the last that its fetch waits for.
+      has_news_ = ++received_ == in_.size() || in_[received_].target != first.target || has_news_;
+    }
+    if (count < part.iov_len) {
+      break;
+    }
+  }
+  return false;
+}
+
+void LanePump::owe(std::uint64_t handle, const std::byte* from, std::size_t length) {
+  const std::lock_guard lock(mutex_);
+  out_.push({const_cast<std::byte*>(from), length, handle});
+  arm();
+}
+
+bool LanePump::withdraw(std::uint64_t handle, bool allows_zeros) noexcept {
+  const std::lock_guard no_step(stepping_);
+  const std::lock_guard lock(mutex_);
+  allows_zeros_ = allows_zeros;
+  bool unsent = false;
+  for (std::size_t index = sent_; index < out_.size(); ++index) {
+    if (out_[index].handle == handle) {
+      out_[index].next = nullptr;
+      unsent = true;
+    }
+  }
+  return unsent;
+}
+
+void LanePump::allow_zeros(bool allowed) noexcept {
+  const std::lock_guard lock(mutex_);
+  allows_zeros_ = allowed;
+  arm();
+}
+
+std::optional<std::uint64_t> LanePump::take_sent(bool surely) noexcept {
+  const auto no_step = surely ? std::unique_lock(stepping_) : std::unique_lock<std::mutex>();
+  const std::lock_guard lock(mutex_);
+  if (out_.empty() || (sent_ == 0 && !is_closed_)) {
+    return std::nullopt;
+  }
+  const std::uint64_t handle = out_.front().handle;
+  out_.pop();
+  sent_ -= sent_ != 0 ? 1 : 0;
+  return handle;
+}
+
+std::size_t LanePump::owed() noexcept {
+  const std::lock_guard lock(mutex_);
+  return out_.size();
+}
+
+void LanePump::make_room() {
+  const std::lock_guard lock(mutex_);
+  in_.make_room();
+}
+
+void LanePump::expect(const FetchRange& stripe) {
+  const std::lock_guard lock(mutex_);
+  in_.push({.next = stripe.data(),
+            .left = stripe.length(),
+            .range = stripe,
+            .target = &stripe.target()});
+  expected_bytes_ += stripe.length();
+  arm();
+}
+
+void LanePump::drop_abandoned() noexcept {
+  const std::lock_guard no_step(stepping_);
+  const std::lock_guard lock(mutex_);
+  for (std::size_t index = received_; index < in_.size(); ++index) {
+    in_[index].next = in_[index].range.target().abandoned() ? nullptr : in_[index].next;
+  }
+}
+
+std::optional<FetchRange> LanePump::take_received() noexcept {
+  const std::lock_guard lock(mutex_);
+  const std::size_t landed =
+      in_.empty() ? 0 : in_.front().range.length() - (is_closed_ ? 0 : in_.front().left);
+  if (landed == 0) {
+    return std::nullopt;
+  }
+  const FetchRange part = in_.front().range.take(landed);
+  expected_bytes_ -= landed;
+  if (in_.front().range.length() == 0) {
+    in_.pop();
+    received_ -= received_ != 0 ? 1 : 0;
+  }
+  return part;
+}
+
+}  // namespace tensorwire::detail
