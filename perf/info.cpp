@@ -1,6 +1,7 @@
 #include "info.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/resource.h>
 
 #include <array>

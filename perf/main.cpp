@@ -1,6 +1,7 @@
 // The command line of `tensorwire`.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>

@@ -15,8 +15,8 @@
 namespace tensorwire::perf {
 namespace {
 
-/// All that one client gets, so that it cannot keep the others out.
-constexpr std::chrono::seconds client_time(2);
+/// All that one client gets. The others wait meanwhile.
+constexpr std::chrono::milliseconds client_time(500);
 constexpr std::size_t max_request_bytes = 8192;
 
 }  // namespace

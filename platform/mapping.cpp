@@ -13,6 +13,11 @@
 
 #include "platform/error.h"
 
+// Linux 5.1 has it, but the headers of glibc 2.28 do not.
+#ifndef F_SEAL_FUTURE_WRITE
+#define F_SEAL_FUTURE_WRITE 0x0010
+#endif
+
 namespace tensorwire::detail {
 namespace {
 

@@ -42,8 +42,8 @@ class TlsSession {
   virtual void announce_end() noexcept = 0;
   /// Whether the peer has done so. Anyone in the middle can end a connection.
   [[nodiscard]] virtual bool end_was_announced() noexcept = 0;
-  /// Whether it has read bytes that the socket no longer tells of.
-  [[nodiscard]] virtual bool holds_input() noexcept = 0;
+  /// OpenSSL's word for an EBADMSG.
+  [[nodiscard]] virtual const char* reason() noexcept = 0;
   /// For another session between the same two ends, which each `purpose` keeps apart.
   [[nodiscard]] virtual Result<TlsKey> derive_key(Bytes purpose) = 0;
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 #include <mutex>
+#include <thread>
 #include <vector>
 
 #include "platform/error.h"
@@ -18,6 +19,33 @@ constexpr std::size_t batch_bytes = std::size_t{128} << 10;
 constexpr std::string_view psk_identity = "tensorwire";
 /// TLS_AES_128_GCM_SHA256, as the wire names it.
 constexpr std::array<unsigned char, 2> cipher_id{0x13, 0x01};
+
+/// Holds off OpenSSL's clean-up at exit, which a context's threads may outlive. That runs only if
+/// the program began to use OpenSSL before this library did.
+class InUse {
+ public:
+  InUse() noexcept { ++users; }
+  ~InUse() { --users; }
+  InUse(const InUse&) = delete;
+  InUse& operator=(const InUse&) = delete;
+
+  /// False once it is too late.
+  explicit operator bool() const noexcept { return !is_over; }
+
+  static void end_all() noexcept {
+    is_over = true;
+    // In a forked child, the count may be of threads that it lacks.
+    for (int tries = 1000; users != 0 && tries != 0; --tries) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  }
+
+ private:
+  static inline std::atomic<int> users = 0;
+  static inline std::atomic<bool> is_over = false;
+};
+
+Status process_is_exiting() { return {Code::closed, "the process is exiting"}; }
 
 /// OpenSSL's errors are kept for each thread, where the program's own calls would find them.
 Status openssl_failure() {
@@ -35,8 +63,10 @@ class OpenSslSession final : public TlsSession {
   OpenSslSession(const Fd& socket, const TlsKey& key, std::uint64_t records_per_key) noexcept
       : socket_(socket), key_(key), records_per_key_(records_per_key) {}
   ~OpenSslSession() override {
-    ::SSL_free(ssl_);
-    ::OPENSSL_cleanse(key_.data(), key_.size());
+    if (const InUse in_use; in_use) {
+      ::SSL_free(ssl_);
+    }
+    ::explicit_bzero(key_.data(), key_.size());
   }
 
   bool open(bool is_client) noexcept {
@@ -60,6 +90,10 @@ class OpenSslSession final : public TlsSession {
 
   ssize_t shake() noexcept override {
     const std::lock_guard lock(mutex_);
+    const InUse in_use;
+    if (!in_use) {
+      return fail(ESHUTDOWN);
+    }
     last_read_ = {};
     const bool done = ::SSL_do_handshake(ssl_) == 1;
     if (push(-1) < 0 && errno != EAGAIN) {
@@ -74,6 +108,10 @@ class OpenSslSession final : public TlsSession {
 
   ssize_t send(std::span<const iovec> parts, int attached) noexcept override {
     const std::lock_guard lock(mutex_);
+    const InUse in_use;
+    if (!in_use) {
+      return fail(ESHUTDOWN);
+    }
     std::size_t taken = 0;
     Cursor cursor{parts};
     // What is left over is flushed later, and a failure is then met again.
@@ -97,6 +135,10 @@ class OpenSslSession final : public TlsSession {
 
   ssize_t receive(std::span<const iovec> parts, Ancillary* ancillary) noexcept override {
     const std::lock_guard lock(mutex_);
+    const InUse in_use;
+    if (!in_use) {
+      return fail(ESHUTDOWN);
+    }
     ancillary_ = ancillary;
     last_read_ = {};
     std::size_t total = 0;
@@ -120,7 +162,7 @@ class OpenSslSession final : public TlsSession {
 
   void announce_end() noexcept override {
     const std::lock_guard lock(mutex_);
-    if (!is_broken_ && ::SSL_shutdown(ssl_) < 0) {
+    if (const InUse in_use; in_use && !is_broken_ && ::SSL_shutdown(ssl_) < 0) {
       ::ERR_clear_error();
     }
     push(-1);
@@ -129,14 +171,18 @@ class OpenSslSession final : public TlsSession {
     const std::lock_guard lock(mutex_);
     return heard_end();
   }
-  bool holds_input() noexcept override {
+  const char* reason() noexcept override {
     const std::lock_guard lock(mutex_);
-    return ::SSL_has_pending(ssl_) == 1;
+    return reason_ != nullptr ? reason_ : "no reason";
   }
 
   Result<TlsKey> derive_key(Bytes purpose) override {
     constexpr std::string_view label = "EXPERIMENTAL tensorwire";
     const std::lock_guard lock(mutex_);
+    const InUse in_use;
+    if (!in_use) {
+      return process_is_exiting();
+    }
     TlsKey key{};
     return ::SSL_export_keying_material(ssl_, key.data(), key.size(), label.data(), label.size(),
                                         reinterpret_cast<const unsigned char*>(purpose.data()),
@@ -165,6 +211,7 @@ class OpenSslSession final : public TlsSession {
 
   static SSL_CTX* make_context() noexcept {
     ::OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, nullptr);
+    ::OPENSSL_atexit(InUse::end_all);
     SSL_CTX* context = ::SSL_CTX_new(::TLS_method());
     if (context == nullptr || SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) != 1 ||
         ::SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") != 1) {
@@ -308,6 +355,7 @@ class OpenSslSession final : public TlsSession {
     if (!is_broken_ && last_read_.found_nothing) {
       return !input_end_ ? fail(EAGAIN) : *input_end_ != 0 ? fail(*input_end_) : 0;
     }
+    reason_ = is_broken_ ? reason_ : ::ERR_reason_error_string(::ERR_peek_last_error());
     // A fatal alert is marked as a shutdown too.
     is_broken_ = is_broken_ || ::SSL_in_init(ssl_) == 1 || !heard_end();
     ::ERR_clear_error();
@@ -337,6 +385,7 @@ class OpenSslSession final : public TlsSession {
   /// The `errno` with which the socket's input ended, or 0 for a clean end.
   std::optional<int> input_end_;
   bool is_broken_ = false;
+  const char* reason_ = nullptr;
 };
 
 }  // namespace
@@ -346,6 +395,10 @@ bool TlsSession::is_available() noexcept { return true; }
 Result<std::unique_ptr<TlsSession>> TlsSession::make(const Fd& socket, bool is_client,
                                                      const TlsKey& key,
                                                      std::uint64_t records_per_key) {
+  const InUse in_use;
+  if (!in_use) {
+    return process_is_exiting();
+  }
   auto session = std::make_unique<OpenSslSession>(socket, key, records_per_key);
   if (!session->open(is_client)) {
     return openssl_failure();

@@ -2,10 +2,11 @@
 
 nanobind LINK: makes LINK lead to this interpreter's nanobind.
 library FILE: prints each file that bundles this shared library, a tab, and its name in the wheel.
-licence FILE: the same for its licence alone.
+licence FILE: the same for the licence alone of a conda package's library.
 """
 
 import importlib.util
+import json
 import re
 import subprocess
 import sys
@@ -31,6 +32,15 @@ def list_library(file: Path) -> None:
     list_licence(file)
 
 
+def list_conda_licence(file: Path) -> None:
+    records = [
+        json.loads(record.read_text()) for record in file.parents[1].glob("conda-meta/*.json")
+    ]
+    (package,) = (record for record in records if f"lib/{file.name}" in record["files"])
+    licence = min(Path(package["extracted_package_dir"], "info/licenses").iterdir())
+    print(f"{licence}\t{file.stem}.LICENSE")
+
+
 def list_licence(file: Path) -> None:
     documents = Path("/usr/share")
     licences = [
@@ -43,5 +53,5 @@ def list_licence(file: Path) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {"nanobind": link_nanobind, "library": list_library, "licence": list_licence}
+    jobs = {"nanobind": link_nanobind, "library": list_library, "licence": list_conda_licence}
     jobs[sys.argv[1]](Path(sys.argv[2]))

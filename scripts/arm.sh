@@ -3,36 +3,47 @@
 # variables.
 
 arm_root=$build_root/arm
-arm_compiler=(gxx_linux-aarch64=13 sysroot_linux-aarch64=2.28)
-arm_libraries=(fmt gmock gtest libsodium libuv openssl rdma-core)
+arm_triple=aarch64-linux-gnu
+arm_libraries=(libsodium libuv openssl)
 
-install_arm_tools() {
-  local wanted="${arm_compiler[*]} ${arm_libraries[*]}"
-  local create=(micromamba create --quiet --yes --override-channels --channel conda-forge)
-  [[ $(cat "$arm_root/requirements" 2>/dev/null) != "$wanted" ]] || return 0
-  have_program micromamba || die "this needs micromamba, to fetch a compiler from conda-forge"
-  say "installing with micromamba, into $arm_root: $wanted"
-  "${create[@]}" --prefix "$arm_root/compiler" "${arm_compiler[@]}"
-  CONDA_OVERRIDE_GLIBC=2.28 "${create[@]}" --prefix "$arm_root/libraries" --platform linux-aarch64 \
-    "${arm_libraries[@]}"
-  echo "$wanted" >"$arm_root/requirements"
+# describe_arm_module NAME VERSION FIELD: gives pkg-config a module whose headers are this host's.
+describe_arm_module() {
+  printf 'Name: %s\nDescription: %s\nVersion: %s\n%s\n' "$1" "$1" "$2" "$3" \
+    >"$arm_root/libraries/lib/pkgconfig/$1.pc"
+}
+
+# The C libraries come from conda-forge, so that the host needs no second architecture.
+install_arm_libraries() {
+  local sources=/usr/src/googletest module
+  [[ $(cat "$arm_root/requirements" 2>/dev/null) != "${arm_libraries[*]}" ]] || return 0
+  have_program micromamba || die "this needs micromamba, to fetch libraries from conda-forge"
+  say "installing with micromamba, into $arm_root: ${arm_libraries[*]}"
+  CONDA_OVERRIDE_GLIBC=2.28 micromamba create --quiet --yes --override-channels \
+    --channel conda-forge --platform linux-aarch64 --prefix "$arm_root/libraries" "${arm_libraries[@]}"
+  printf '#include <src/%s.cc>\n' gtest-all gmock-all gmock_main |
+    "$arm_triple-g++" -std=c++20 -c -xc++ -I$sources/google{test,mock} -o "$arm_root/gtest.o" -
+  "$arm_triple-ar" rcs "$arm_root/libraries/lib/libgtest.a" "$arm_root/gtest.o"
+  for module in gtest gmock gmock_main; do
+    describe_arm_module $module 1 "Libs: $arm_root/libraries/lib/libgtest.a"
+  done
+  describe_arm_module fmt "$(pkg-config --modversion fmt)" 'Cflags: -DFMT_HEADER_ONLY'
+  echo "${arm_libraries[*]}" >"$arm_root/requirements"
 }
 
 suite_arm() {
-  local triple=aarch64-conda-linux-gnu libraries=$arm_root/libraries
-  need_build_tools qemu-user python3
-  in_turn arm install_arm_tools
+  local libraries=$arm_root/libraries
+  need_build_tools "${test_packages[@]}" "g++-$arm_triple" qemu-user
+  in_turn arm install_arm_libraries
   cat >"$arm_root/cross.ini" <<END
 [binaries]
-cpp = '$arm_root/compiler/bin/$triple-g++'
-ar = '$arm_root/compiler/bin/$triple-ar'
+cpp = '$arm_triple-g++'
+ar = '$arm_triple-ar'
 pkgconfig = 'pkg-config'
-exe_wrapper = ['qemu-aarch64', '-L', '$arm_root/compiler/$triple/sysroot']
+exe_wrapper = ['qemu-aarch64', '-L', '/usr/$arm_triple']
 [properties]
 pkg_config_libdir = '$libraries/lib/pkgconfig'
 [built-in options]
-cpp_args = ['-isystem', '$libraries/include']
-cpp_link_args = ['-L$libraries/lib', '-Wl,-rpath,$libraries/lib']
+cpp_link_args = ['-Wl,-rpath,$libraries/lib']
 [host_machine]
 system = 'linux'
 cpu_family = 'aarch64'

@@ -25,6 +25,7 @@ have_package() {
     binutils) have_program nm ;;
     busybox-static) have_program busybox && ! ldd "$(command -v busybox)" &>/dev/null ;;
     g++) [[ -n ${CXX:-} ]] || have_program c++ ;;
+    g++-aarch64-linux-gnu) have_program aarch64-linux-gnu-g++ ;;
     ibverbs-providers) compgen -G '/etc/libibverbs.d/*.driver' >/dev/null ;;
     iproute2) have_program rdma ;;
     libclang-rt-dev)

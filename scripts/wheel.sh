@@ -5,7 +5,7 @@ wheel_tools=$build_root/wheel-tools
 wheel_glibc=2.28
 # The compiler and its C library set how old a Linux will do, and the Python how old a Python.
 wheel_packages=("gxx_linux-64=13" "sysroot_linux-64=$wheel_glibc" python=3.12 pip patchelf pkg-config
-  ninja cli11 nlohmann_json fmt libsodium libuv openssl rdma-core)
+  ninja cli11 nlohmann_json fmt=11.0 libsodium libuv openssl rdma-core)
 
 install_wheel_tools() {
   [[ $(cat "$wheel_tools/requirements" 2>/dev/null) != "${wheel_packages[*]}" ]] || return 0

@@ -29,8 +29,9 @@ void LanePump::run() noexcept {
     return;
   }
   lock.unlock();
-  step();
+  const bool more = step();
   lock.lock();
+  may_hold_input_ = more && socket.tls != nullptr;
   is_running_ = false;
   armed_ = {};
   arm();
@@ -55,7 +56,9 @@ Events LanePump::wanted_now() noexcept {
 }
 
 void LanePump::arm() noexcept {
-  const Events events = wanted_now();
+  Events events = wanted_now();
+  // No event tells of what TLS has read ahead, but there is nearly always room to write.
+  events.write = events.write || (events.read && may_hold_input_);
   if (workers_ != nullptr && !is_running_ && events != Events{} &&
       std::exchange(armed_, events) != events) {
     workers_->arm(*this, socket.fd, (events.read ? EPOLLIN : 0U) | (events.write ? EPOLLOUT : 0U));
@@ -128,10 +131,9 @@ bool LanePump::send() noexcept {
 bool LanePump::receive() noexcept {
   std::unique_lock lock(mutex_);
   for (std::size_t room = bytes_per_step; wanted_now().read;) {
-    if (room == 0 && (socket.tls == nullptr || !socket.tls->holds_input())) {
+    if (room == 0) {
       return true;
     }
-    room = room != 0 ? room : filler_bytes;
     const Stripe first = in_[received_];
     std::array<std::byte, filler_bytes> bin;
     const iovec part{first.next != nullptr ? first.next : bin.data(),

@@ -91,6 +91,7 @@ class LanePump final : public Workers::Job, public std::enable_shared_from_this<
   std::shared_ptr<const Bell> bell_;
   Events armed_;
   bool is_running_ = false;
+  bool may_hold_input_ = false;
   bool has_news_ = false;
   std::size_t untold_bytes_ = 0;
   TimePoint told_at_{};

@@ -1,5 +1,6 @@
 #include "cluster/base/keys.h"
 
+#include <fmt/ranges.h>
 #include <sodium.h>
 #include <unistd.h>
 

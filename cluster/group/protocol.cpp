@@ -1,6 +1,7 @@
 #include "cluster/group/protocol.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <array>
 

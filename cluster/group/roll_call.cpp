@@ -1,5 +1,6 @@
 #include "cluster/group/roll_call.h"
 
+#include <fmt/ranges.h>
 #include <bit>
 
 #include "cluster/base/errors.h"

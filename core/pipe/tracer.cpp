@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <set>
@@ -18,6 +19,7 @@ constexpr std::size_t most_points = std::size_t{1} << 16;
 constexpr std::size_t most_text_bytes = std::size_t{1} << 20;
 /// A process that hangs or is killed has written all but this much.
 constexpr std::chrono::seconds longest_unwritten(1);
+constexpr std::chrono::seconds longest_flush(2);
 
 /// For text that `escape` has made printable.
 std::string quoted(std::string_view text) {
@@ -42,6 +44,10 @@ Result<std::unique_ptr<Tracer>> Tracer::open(const std::string& path, std::strin
     const int number = errno;
     return os_error(Code::invalid_argument,
                     fmt::format("TENSORWIRE_TRACE: cannot write to \"{}\"", escape(path)), number);
+  }
+  if (struct stat about{}; ::fstat(file.get(), &about) != 0 || !S_ISREG(about.st_mode)) {
+    return error(Code::invalid_argument, "TENSORWIRE_TRACE: \"{}\" is not a regular file",
+                 escape(path));
   }
   auto tracer = std::make_unique<Tracer>(std::move(file), context);
   tracer->thread_ = start_thread("tensorwire-trac", [own = tracer.get()] { own->run(); });
@@ -82,20 +88,31 @@ void Tracer::record(const std::shared_ptr<const Track>& track, const TracePoint&
 }
 
 void Tracer::run() noexcept {
-  for (bool last = false; !last; flush()) {
-    std::unique_lock lock(mutex_);
-    wanted_.wait_for(lock, longest_unwritten,
-                     [&] { return stopping_ || recorded_.size() >= most_points / 4; });
+  std::unique_lock lock(mutex_);
+  for (bool last = false; !last;) {
+    wanted_.wait_for(lock, longest_unwritten, [&] {
+      return stopping_ || flushes_asked_ != flushes_done_ || recorded_.size() >= most_points / 4;
+    });
     last = stopping_;
+    taken_.swap(recorded_);
+    const std::uint64_t dropped = std::exchange(dropped_, 0);
+    const std::uint64_t asked = flushes_asked_;
+    lock.unlock();
+    write_taken(dropped);
+    lock.lock();
+    flushes_done_ = asked;
+    flushed_.notify_all();
   }
 }
 
 void Tracer::flush() noexcept {
-  const std::lock_guard writing(writing_);
   std::unique_lock lock(mutex_);
-  taken_.swap(recorded_);
-  const std::uint64_t dropped = std::exchange(dropped_, 0);
-  lock.unlock();
+  const std::uint64_t own = ++flushes_asked_;
+  wanted_.notify_one();
+  flushed_.wait_for(lock, longest_flush, [&] { return flushes_done_ >= own; });
+}
+
+void Tracer::write_taken(std::uint64_t dropped) noexcept {
   try {
     std::set<const Track*> named;
     for (const Entry& entry : taken_) {
@@ -179,12 +196,17 @@ void Tracer::append() noexcept {
   if (text_.empty()) {
     return;
   }
-  ::flock(file_.get(), LOCK_EX);
+  // A process that is frozen while it has the lock must not hold up the others.
+  bool is_locked = ::flock(file_.get(), LOCK_EX | LOCK_NB) == 0;
+  for (int tries = 0; !is_locked && tries < 100; ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    is_locked = ::flock(file_.get(), LOCK_EX | LOCK_NB) == 0;
+  }
   const off_t size = ::lseek(file_.get(), 0, SEEK_END);
   if ((size == 0 && ::write(file_.get(), "[\n", 2) != 2) ||
       ::write(file_.get(), text_.data(), text_.size()) != std::ssize(text_)) {
     // On a full disk, the file keeps its last whole event.
-    [[maybe_unused]] const int undone = ::ftruncate(file_.get(), size);
+    [[maybe_unused]] const int undone = is_locked ? ::ftruncate(file_.get(), size) : 0;
   }
   ::flock(file_.get(), LOCK_UN);
   text_.clear();

@@ -36,7 +36,7 @@ class Tracer {
 
   [[nodiscard]] std::uint64_t next_serial() noexcept { return ++serials_; }
   void record(const std::shared_ptr<const Track>& track, const TracePoint& point) noexcept;
-  /// Writes all that has been recorded.
+  /// Waits a moment for all that has been recorded to be written.
   void flush() noexcept;
 
  private:
@@ -47,6 +47,7 @@ class Tracer {
   };
 
   void run() noexcept;
+  void write_taken(std::uint64_t dropped) noexcept;
   void format(const Entry& entry);
   void format_message(const Entry& entry, std::string_view place);
   void append() noexcept;
@@ -61,10 +62,12 @@ class Tracer {
   std::condition_variable wanted_;
   std::vector<Entry> recorded_;
   std::uint64_t dropped_ = 0;
+  std::condition_variable flushed_;
+  std::uint64_t flushes_asked_ = 0;
+  std::uint64_t flushes_done_ = 0;
   bool stopping_ = false;
 
-  /// It is taken first, and guards the rest.
-  std::mutex writing_;
+  // The rest is the thread's.
   std::vector<Entry> taken_;
   /// The states of the operations under way, by their tracks' serials and their numbers.
   std::map<std::pair<std::uint64_t, std::uint64_t>, std::string_view> states_;

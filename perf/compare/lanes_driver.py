@@ -1,7 +1,7 @@
 """Measures who spends the CPU time of a transfer on lanes. See jobs.py.
 
-LIBRARY is tensorwire, and the environment has its options. Of both ends together, the loop's time is
-given as the sender's, and that of every thread as the receiver's.
+LIBRARY is tensorwire, and the environment has its options. Of both ends together, the loop's time
+is given as the sender's, and that of every thread as the receiver's.
 """
 
 import importlib

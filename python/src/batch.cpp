@@ -6,8 +6,9 @@
 namespace tensorwire::python {
 namespace {
 
-/// A deeper tree is refused, but only once its work has been ordered.
-constexpr int deepest_ordered = 64;
+/// As in _tree.py, which refuses a tree that is past them.
+constexpr int max_depth = 64;
+constexpr std::size_t max_nodes = std::size_t{8} << 20;
 
 bool is_list(nb::handle object) {
   return nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object);
@@ -52,18 +53,22 @@ bool is_dict_values(nb::handle object) {
   return PyType_IsSubtype(Py_TYPE(object.ptr()), &PyDictValues_Type) != 0;
 }
 
-void order_tree(nb::handle objects, nb::list& streams, int depth) {
-  if (is_list(objects) || is_mapping(objects) || is_dict_values(objects)) {
-    const nb::object children =
-        is_mapping(objects) ? objects.attr("values")() : nb::borrow(objects);
-    for (const nb::handle child : children) {
-      if (depth < deepest_ordered) {
-        order_tree(child, streams, depth + 1);
-      }
-    }
-  } else {
-    order_work_on(objects, streams);
+/// Gives false, and goes no further, for a tree that is past its limits.
+bool order_tree(nb::handle objects, nb::list& streams, int depth, std::size_t& nodes) {
+  if (depth > max_depth || ++nodes > max_nodes) {
+    return false;
   }
+  if (!is_list(objects) && !is_mapping(objects) && !is_dict_values(objects)) {
+    order_work_on(objects, streams);
+    return true;
+  }
+  const nb::object children = is_mapping(objects) ? objects.attr("values")() : nb::borrow(objects);
+  for (const nb::handle child : children) {
+    if (!order_tree(child, streams, depth + 1, nodes)) {
+      return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace
@@ -84,7 +89,8 @@ bool is_nested(nb::handle objects) {
   }
   if (is_mapping(objects)) {
     for (const nb::handle item : objects.attr("items")()) {
-      if (!nb::isinstance<nb::str>(item[0]) || is_branch_or_value(nb::object(item[1]))) {
+      if (!nb::isinstance<nb::str>(item[0]) || is_branch_or_value(nb::object(item[1])) ||
+          PyUnicode_CompareWithASCIIString(nb::object(item[0]).ptr(), structure_name.data()) == 0) {
         return true;
       }
     }
@@ -131,8 +137,9 @@ Batch borrow_tree(nb::handle objects, Use use) {
 
 Batch borrow_message(nb::handle objects, bool exactly) {
   const nb::object given = listed(objects);
+  const bool is_flat = !is_nested(given);
   return borrow_all(
-      exactly || is_nested(given) ? helper("tensorwire._tree", "flatten")(given) : given,
+      is_flat && !exactly ? given : helper("tensorwire._tree", "flatten")(given, is_flat),
       Use::send);
 }
 
@@ -163,7 +170,8 @@ std::vector<Tensor> tensors_of(const Batch& batch) {
 
 nb::list order_gpu_work(nb::handle objects) {
   nb::list streams;
-  order_tree(objects, streams, 0);
+  std::size_t nodes = 0;
+  order_tree(objects, streams, 0, nodes);
   return streams;
 }
 

@@ -19,7 +19,8 @@ struct Batch {
 };
 
 bool is_mapping(nb::handle object);
-/// Whether it is a container that has anything but tensors, or a key that is not a string.
+/// Whether it is a container that has anything but tensors, or a key that cannot be a tensor's
+/// name.
 bool is_nested(nb::handle objects);
 /// An iterator, or the values of a dict, as a list. Anything else as it is.
 nb::object listed(nb::handle objects);

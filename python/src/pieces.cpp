@@ -74,6 +74,11 @@ std::vector<Piece> pieces_of(const std::vector<Array>& pools, nb::handle offset,
   if (block_bytes.is_none() || PySequence_Check(blocks.ptr()) == 0 || nb::len(blocks) != 2) {
     refuse("a paged transfer needs both `blocks=(remote_ids, local_ids)` and `block_bytes`");
   }
+  if (pools.size() > 1 && PySequence_Check(offset.ptr()) == 0) {
+    refuse(
+        "with several pools, `offset` must say where each begins at the peer, whose pools may have "
+        "another size");
+  }
   const std::size_t size = count_of_bytes("block_bytes", block_bytes);
   const Numbers remote = block_numbers(nb::object(blocks[0]));
   const Numbers local = block_numbers(nb::object(blocks[1]));

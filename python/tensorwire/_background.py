@@ -1,4 +1,4 @@
-"""The one event loop on which receives go on while their callers compute."""
+"""The one event loop on which calls go on while their callers compute."""
 
 import asyncio
 import os
@@ -26,7 +26,7 @@ def start(coroutine: Coroutine[Any, Any, Any], then: Callable[[], None]) -> Task
     with state.lock:
         if state.loop is None:
             loop = asyncio.new_event_loop()
-            threading.Thread(target=loop.run_forever, name="tensorwire-recv", daemon=True).start()
+            threading.Thread(target=loop.run_forever, name="tensorwire-work", daemon=True).start()
             state.loop = loop
     work = TaskWork(state.loop)
 

@@ -20,8 +20,13 @@ def contiguous_like(tensor: Any) -> Any:
             "the tensor is not contiguous in C order, and is neither PyTorch's nor NumPy's"
         )
     strides = tensor.strides if is_numpy else tensor.stride()
-    if any(step == 0 and size > 1 for step, size in zip(strides, tensor.shape, strict=True)):
-        raise InvalidArgumentError("the tensor is broadcast, so its elements share memory")
+    reach = 0
+    for step, size in sorted(zip(map(abs, strides), tensor.shape, strict=True)):
+        if size > 1 and step <= reach:
+            raise InvalidArgumentError(
+                "the tensor is broadcast or unfolded, so its elements may share memory"
+            )
+        reach += step * (size - 1)
     if is_numpy:
         return sys.modules["numpy"].empty(tensor.shape, tensor.dtype)
     return sys.modules["torch"].empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)

@@ -154,9 +154,9 @@ class Group:
     ) -> Any:
         """Give every rank the root's tensor or tree, and return it.
 
-        Another rank's `tensors` are filled, as by `Pipe.recv`. For a tree it may give None, and gets
-        fresh ones of that `framework`, on `device`. With `async_op`, which all ranks must then give,
-        a tree has only contiguous tensors, and is the same at each.
+        Another rank's `tensors` are filled, as by `Pipe.recv`. If the root gives a list or a dict,
+        it may give None, and gets fresh ones of that `framework`, on `device`. With `async_op`,
+        which all ranks must then give, a tree has only contiguous tensors, and is the same at each.
         """
         root = _integer("root", root)
         if async_op or not (

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import collections
 import contextlib
 import sys
-import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -16,7 +14,7 @@ from tensorwire._arguments import Timeout
 from tensorwire._awaiting import Countdown, complete_transfer
 from tensorwire._errors import ClosedError, Error
 from tensorwire._receiving import Call, Line, await_message, await_read, take_turn
-from tensorwire._work import SendWork, Work
+from tensorwire._work import EndedWork, Work
 
 if TYPE_CHECKING:
     from tensorwire._context import Context
@@ -95,8 +93,6 @@ class Pipe(_core.Pipe):
         self._line: Line | None = None
         self._reserved_line: Line | None = None
         self._streak = 0
-        self._sends: collections.deque[Work] = collections.deque()
-        self._sends_lock = threading.RLock()
 
     def paths(self) -> list[Path]:
         """Every transport and channel: in use by this pipe, or why not."""
@@ -168,16 +164,13 @@ class Pipe(_core.Pipe):
         self, tensors: _Tree = (), metadata: _Bytes = b"", *, timeout: Timeout = None
     ) -> Work:
         """Start a `send`, and return at once."""
-        work = SendWork(self._start_send(tensors, metadata, timeout))
-        with self._sends_lock:
-            while self._sends and self._sends[0].done():
-                self._sends.popleft()
-            if not work.done():
-                self._sends.append(work)
-        return work
+        if (operation := self._start_send(tensors, metadata, timeout)) is None:
+            return EndedWork()
+        return _background.start(self._run(lambda: operation), then=operation.stop)
 
     def irecv(self, into: _Tree = None, *, device: object = None, timeout: Timeout = None) -> Work:
-        """Start a `recv`, and return at once. It gets its message before any later call does."""
+        """Start a `recv`, and return at once. It goes ahead of every other kind of receive that
+        has yet to get its turn."""
         start_read = on_streams_of(into, self._inbox.start_read)
         call = Call(receives=True, into=_core.destination(into, device), reserved=True)
         countdown = Countdown(timeout)

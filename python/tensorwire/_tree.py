@@ -28,12 +28,13 @@ def _is_key(key: object) -> bool:
 
 
 class _Flattener:
-    """With `tensors_only`, the structure that it gives is of no use."""
+    """With `tensors_only`, its structure is of no use. Bytes are tensors if `flat`."""
 
-    def __init__(self, *, tensors_only: bool = False) -> None:
+    def __init__(self, *, tensors_only: bool = False, flat: bool = False) -> None:
         self.leaves: dict[str, Any] = {}
         self.values: list[str] = []
         self._tensors_only = tensors_only
+        self._plain = (int, float, str) if flat else (int, float, str, bytes)
         self._nodes = 0
 
     def visit(self, node: Any, path: str, depth: int) -> Any:
@@ -48,7 +49,7 @@ class _Flattener:
         if isinstance(node, list | tuple | ValuesView):
             items = [self.visit(one, f"{path}/{at}", depth + 1) for at, one in enumerate(node)]
             return {"tuple": items} if isinstance(node, tuple) else items
-        if node is None or isinstance(node, int | float | str | bytes):
+        if node is None or isinstance(node, self._plain):
             self.values.append(path)
             return None if self._tensors_only else self._value(node, path)
         # The key 1 and the key "1" have one path.
@@ -77,9 +78,9 @@ class _Flattener:
         return value
 
 
-def flatten(tree: object) -> dict[str, Any]:
+def flatten(tree: object, flat: bool = False) -> dict[str, Any]:
     """The tensors of its message, by name."""
-    flattener = _Flattener()
+    flattener = _Flattener(flat=flat)
     structure = json.dumps(flattener.visit(tree, "", 0), separators=(",", ":")).encode()
     if len(structure) > MAX_STRUCTURE_BYTES:
         raise InvalidArgumentError(

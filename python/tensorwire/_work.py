@@ -5,13 +5,14 @@ from __future__ import annotations
 import abc
 import asyncio
 import concurrent.futures
+import os
 from collections.abc import Generator
 from typing import Any
 
 from tensorwire import _core
 from tensorwire._arguments import Timeout
 from tensorwire._awaiting import Countdown, Sleeper
-from tensorwire._errors import CancelledError, TimedOutError
+from tensorwire._errors import CancelledError, InvalidArgumentError, TimedOutError
 
 _STILL_UNDER_WAY = "the wait timed out, and the call goes on"
 
@@ -65,29 +66,20 @@ class GroupWork(Work):
             operation.stop()
 
 
-class SendWork(Work):
-    """With no operation, the send ended at once."""
-
-    def __init__(self, operation: _core.Operation | None) -> None:
-        self._operation = operation
+class EndedWork(Work):
+    """A send that ended at once."""
 
     def done(self) -> bool:
-        return self._operation is None or not self._operation.is_under_way()
+        return True
 
     def wait(self, timeout: Timeout = None) -> None:
-        if self._operation is not None:
-            if not self._operation.wait(timeout):
-                raise TimedOutError(_STILL_UNDER_WAY)
-            self._operation.check()
+        Countdown(timeout)
 
     def cancel(self) -> None:
-        if self._operation is not None:
-            self._operation.request_stop()
+        """It is too late."""
 
     async def _sleep(self) -> None:
-        # An operation wakes one sleeper, so any other that awaits it has to look.
-        while self._operation is not None and not self.done():
-            await Sleeper().sleep(0.1, self._operation)
+        """It never has to."""
 
 
 class TaskWork(Work):
@@ -95,8 +87,10 @@ class TaskWork(Work):
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
+        self._process = os.getpid()
         self._task: asyncio.Task[Any] | None = None
         self._ended: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self._woken: asyncio.Future[Any] | None = None
         self._ended.set_running_or_notify_cancel()
 
     def follow(self, task: asyncio.Task[Any]) -> None:
@@ -107,6 +101,8 @@ class TaskWork(Work):
         return self._ended.done()
 
     def wait(self, timeout: Timeout = None) -> Any:
+        if self._process != os.getpid():
+            raise InvalidArgumentError("this Work was inherited by fork, and goes on in the parent")
         if not concurrent.futures.wait([self._ended], Countdown(timeout).left()).done:
             raise TimedOutError(_STILL_UNDER_WAY)
         return self._ended.result()
@@ -115,8 +111,12 @@ class TaskWork(Work):
         self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
 
     async def _sleep(self) -> None:
-        woken = asyncio.wrap_future(self._ended)
-        woken.add_done_callback(lambda future: future.exception())
+        if self._process != os.getpid():
+            return
+        woken = self._woken
+        if woken is None or woken.get_loop() is not asyncio.get_running_loop():
+            woken = self._woken = asyncio.wrap_future(self._ended)
+            woken.add_done_callback(lambda future: future.exception())
         await asyncio.wait([woken])
 
     def _finish(self, task: asyncio.Task[Any]) -> None:

@@ -6,7 +6,7 @@ Call `register()` before defining the actors' classes, and mark a method with
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import threading
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +24,7 @@ from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 from tensorwire import _background
 from tensorwire._arguments import MAX_SIZE
 from tensorwire._context import Context
+from tensorwire._errors import Error, InvalidArgumentError
 from tensorwire._node import Node
 from tensorwire._work import Work
 
@@ -35,15 +36,25 @@ _NAME = "TENSORWIRE"
 @dataclass(eq=False)
 class _Published(TensorTransportMetadata):  # type: ignore[misc, unused-ignore]
     ticket: bytes = field(default=b"", repr=False)
+    needs_gradient: list[bool] = field(default_factory=list)
+    # The fetch raises it. Ray would never free an object for which it was given no metadata.
+    refusal: str = ""
 
 
 @dataclass
 class _Request(FetchRequest):  # type: ignore[misc, unused-ignore]
     work: Work
+    published: _Published
     targets: list[Any] | None
 
     def __del__(self) -> None:
         self.work.cancel()
+
+    def give_up(self) -> None:
+        """On return, the targets are their owner's again."""
+        self.work.cancel()
+        with contextlib.suppress(Error):
+            self.work.wait()
 
 
 class _Transport(TensorTransportManager):  # type: ignore[misc, unused-ignore]
@@ -82,15 +93,22 @@ class _Transport(TensorTransportManager):  # type: ignore[misc, unused-ignore]
 
     def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> _Published:
         kinds = {tensor.device.type for tensor in rdt_object}
-        if len(kinds) > 1:
-            raise ValueError("the tensors of one object must all be on the host, or all on GPUs")
         layouts = [(tensor.shape, tensor.dtype) for tensor in rdt_object]
         if not rdt_object:
             return _Published(layouts)
-        ticket = self._own_node().publish(list(rdt_object))
+        try:
+            if len(kinds) > 1:
+                raise InvalidArgumentError(
+                    "an object's tensors must all be on the host, or all on GPUs"
+                )
+            ticket = self._own_node().publish(
+                [one.resolve_conj().resolve_neg() for one in rdt_object]
+            )
+        except ValueError as error:
+            return _Published(layouts, "cpu", refusal=str(error))
         with self._lock:
             self._tickets.setdefault(obj_id, []).append(ticket)
-        return _Published(layouts, kinds.pop(), ticket)
+        return _Published(layouts, kinds.pop(), ticket, [one.requires_grad for one in rdt_object])
 
     def fetch_multiple_tensors(
         self,
@@ -100,6 +118,10 @@ class _Transport(TensorTransportManager):  # type: ignore[misc, unused-ignore]
         target_buffers: list[Any] | None = None,
     ) -> FetchRequest:
         published: _Published = tensor_transport_metadata
+        if published.refusal:
+            raise InvalidArgumentError(
+                f"the result cannot cross by tensorwire: {published.refusal}"
+            )
         if not published.ticket:
             return FetchRequest(obj_id, [])
         on_gpu = published.tensor_device == "cuda" and not target_buffers
@@ -119,13 +141,24 @@ class _Transport(TensorTransportManager):  # type: ignore[misc, unused-ignore]
         with self._lock:
             work = _background.start(fetch, then=forget)
             self._fetches.setdefault(obj_id, []).append(work)
-        return _Request(obj_id, [], work, target_buffers)
+        return _Request(obj_id, [], work, published, target_buffers)
 
     def wait_fetch_complete(self, fetch_request: FetchRequest, timeout: float = -1) -> list[Any]:
         if not isinstance(fetch_request, _Request):
             return []
-        tensors: list[Any] = fetch_request.work.wait(None if timeout < 0 else timeout)
-        return fetch_request.targets or tensors
+        work, published = fetch_request.work, fetch_request.published
+        try:
+            tensors = work.wait(None if timeout < 0 else timeout)
+        except BaseException:
+            fetch_request.give_up()
+            raise
+        # DLPack calls some of PyTorch's narrow types bytes.
+        return fetch_request.targets or [
+            tensor.view(dtype).requires_grad_(flag)
+            for tensor, (_, dtype), flag in zip(
+                tensors, published.tensor_meta, published.needs_gradient, strict=True
+            )
+        ]
 
     def recv_multiple_tensors(self, *arguments: Any, **keywords: Any) -> list[Any]:
         return self.wait_fetch_complete(self.fetch_multiple_tensors(*arguments, **keywords))
@@ -145,7 +178,8 @@ class _Transport(TensorTransportManager):  # type: ignore[misc, unused-ignore]
                 work.cancel()
 
 
-@functools.cache
 def register() -> None:
     """Make "tensorwire" one of Ray's tensor transports. Calling it again does nothing."""
-    register_tensor_transport(_NAME, ["cpu", "cuda"], _Transport, torch.Tensor)
+    # That is its one `ValueError`, and Ray itself registers it in some actors.
+    with contextlib.suppress(ValueError):
+        register_tensor_transport(_NAME, ["cpu", "cuda"], _Transport, torch.Tensor)

@@ -28,6 +28,11 @@ class Actor:
     def make_nothing(self):
         return "plain"
 
+    @ray.method(tensor_transport="tensorwire")
+    def make_unusual(self, sparse):
+        tensorwire.ray.register()
+        return torch.eye(2).to_sparse() if sparse else torch.tensor([1j], requires_grad=True).conj()
+
     def check(self, tree):
         weight = tree["weight"]
         assert torch.equal(weight, torch.arange(len(weight), dtype=torch.float32))
@@ -83,6 +88,10 @@ def main():
     set_target_for_ref(small, targets)
     assert ray.get(small)["weight"].data_ptr() == targets[0].data_ptr()
     assert targets[1].tolist() == [[0, 1], [2, 3]]
+    unusual = ray.get(sender.make_unusual.remote(False))
+    assert (unusual.tolist(), unusual.requires_grad) == ([-1j], True)
+    with pytest.raises(Exception, match="cannot cross"):
+        ray.get(sender.make_unusual.remote(True))
     print("passes")
 
     assert ray.get(sender.holds_it.remote())

@@ -25,9 +25,13 @@ def through_proxy(tamper=None, asks=(True, True), **options):
         )
         for ask in asks
     )
-    with near, far, far.listen("127.0.0.1:0") as listener:
-        with Proxy(listener.address, *([tamper] if tamper else [])) as proxy:
-            yield proxy, lambda: near.connect(proxy.address), listener
+    with (
+        near,
+        far,
+        far.listen("127.0.0.1:0") as listener,
+        Proxy(listener.address, *([tamper] if tamper else [])) as proxy,
+    ):
+        yield proxy, lambda: near.connect(proxy.address), listener
 
 
 @pytest.mark.parametrize("asks", [(True, False), (False, True), (False, False)])
@@ -66,17 +70,19 @@ def flipping(connection, place):
 def delivered_through(tamper, **options):
     """What arrives of three messages, and whether the sender's close succeeds."""
     arrived, closed = [], False
-    with through_proxy(tamper, peer_timeout=0.3, log_level="off", **options) as (_, dial, listener):
+    with (
+        through_proxy(tamper, peer_timeout=0.3, log_level="off", **options) as (_, dial, listener),
+        contextlib.suppress(tensorwire.Error),
+    ):
+        near = dial()
+        for _ in range(3):
+            near.send(WORD * 100)
+        far = listener.accept(timeout=1)
         with contextlib.suppress(tensorwire.Error):
-            near = dial()
             for _ in range(3):
-                near.send(WORD * 100)
-            far = listener.accept(timeout=1)
-            with contextlib.suppress(tensorwire.Error):
-                for _ in range(3):
-                    arrived.append(bytes(far.recv(timeout=1).tensors[0]))
-            near.close(timeout=1)
-            closed = True
+                arrived.append(bytes(far.recv(timeout=1).tensors[0]))
+        near.close(timeout=1)
+        closed = True
     return arrived, closed
 
 
@@ -125,9 +131,11 @@ def test_a_recorded_connection_cannot_be_replayed():
     [(b"\x07\x00\x01\x00\x02", "secret is wrong"), (b"\x63\x00\x01\x00\x00", "secret is wrong")],
 )
 def test_the_demand_cannot_be_stripped(asks, stripped, text):
-    with through_proxy(lambda *given: given[-1].replace(DEMAND, stripped), asks) as (_, dial, _):
-        with pytest.raises(tensorwire.UnauthenticatedError, match=text):
-            dial()
+    with (
+        through_proxy(lambda *given: given[-1].replace(DEMAND, stripped), asks) as (_, dial, _),
+        pytest.raises(tensorwire.UnauthenticatedError, match=text),
+    ):
+        dial()
 
 
 def test_whoever_relays_the_handshake_cannot_go_on_in_the_clear():
@@ -151,9 +159,11 @@ def test_a_peer_that_cannot_encrypt_is_named_as_such(says, text):
     def tamper(*given):
         return given[-1].replace(b"\x07\x00\x01\x00\x02", says)
 
-    with through_proxy(tamper, (True, False), log_level="off") as (_, dial, _):
-        with pytest.raises(tensorwire.IncompatibleVersionError, match=text):
-            dial()
+    with (
+        through_proxy(tamper, (True, False), log_level="off") as (_, dial, _),
+        pytest.raises(tensorwire.IncompatibleVersionError, match=text),
+    ):
+        dial()
 
 
 def test_it_needs_a_secret_at_both_ends(monkeypatch):
@@ -161,10 +171,12 @@ def test_it_needs_a_secret_at_both_ends(monkeypatch):
         tensorwire.Context(encrypt=True)
     with tensorwire.Context(secret="s", encrypt=True) as strict, tensorwire.Context() as plain:
         listener = strict.listen("127.0.0.1:0")
-        with pytest.raises(tensorwire.UnauthenticatedError, match="requires encryption.*no secret"):
+        with pytest.raises(
+            tensorwire.UnauthenticatedError, match=r"requires encryption.*no secret"
+        ):
             plain.connect(listener.address)
     monkeypatch.setenv("TENSORWIRE_ENCRYPT", "maybe")
-    with pytest.raises(ValueError, match="TENSORWIRE_ENCRYPT.*1 or 0"):
+    with pytest.raises(ValueError, match=r"TENSORWIRE_ENCRYPT.*1 or 0"):
         tensorwire.Context()
 
 

@@ -108,7 +108,7 @@ def test_ranks_whose_containers_differ_disagree():
     for first, second in (("ab", "ba"), ("ab", "a")):
 
         def body(group, names=(first, second)):
-            with pytest.raises(tensorwire.InvalidArgumentError, match="disagree.*tag"):
+            with pytest.raises(tensorwire.InvalidArgumentError, match=r"disagree.*tag"):
                 group.all_reduce({name: np.ones(1) for name in names[group.rank]})
 
         on_ranks(2, body)
@@ -254,7 +254,7 @@ def test_a_tree_is_broadcast_to_ranks_that_have_nothing_or_their_own():
     assert len(set(map(repr, on_ranks(3, body)))) == 1
 
     def mismatched(group):
-        with pytest.raises(tensorwire.Error, match="no buffer .*/w"):
+        with pytest.raises(tensorwire.Error, match=r"no buffer .*/w"):
             group.broadcast({"wx"[group.rank]: np.ones(1)})
 
     on_ranks(2, mismatched)

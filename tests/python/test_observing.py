@@ -99,6 +99,9 @@ def test_a_trace_has_each_state_and_joins_writes_to_reads(monkeypatch, tmp_path)
         end = received[arrow]
         assert (start["pid"] != end["pid"], start["args"]) == (True, end["args"])
     assert sum(one["name"] == "process_name" for one in events) == 2
+    monkeypatch.setenv("TENSORWIRE_TRACE", "/dev/zero")
+    with pytest.raises(ValueError, match="not a regular file"):
+        tensorwire.Context()
     monkeypatch.setenv("TENSORWIRE_TRACE", str(tmp_path / "no" / "folder"))
     with pytest.raises(ValueError, match="TENSORWIRE_TRACE: cannot write"):
         tensorwire.Context()

@@ -1,10 +1,11 @@
 import asyncio
 import logging
+import weakref
 
 import numpy as np
 import pytest
 import tensorwire
-from support import LARGE, PATIENCE, join
+from support import LARGE, PATIENCE, join, wait_until
 
 
 def test_both_ends_may_start_large_transfers_first(pair):
@@ -16,6 +17,17 @@ def test_both_ends_may_start_large_transfers_first(pair):
     assert [work.wait(PATIENCE) for work in sends] == [None, None]
     assert [work.wait(PATIENCE).tensors[0].nbytes for work in receives] == [LARGE, LARGE]
     assert target.all()
+
+
+def test_an_isend_outlives_its_work_and_its_pipe_and_then_frees_its_tensor():
+    with tensorwire.Context() as context:
+        near, far = join(context, context)
+        tensor = np.ones(LARGE, np.uint8)
+        held = weakref.ref(tensor)
+        near.isend(tensor)
+        del near, tensor
+        assert far.recv(timeout=PATIENCE).tensors[0].nbytes == LARGE
+        wait_until(lambda: held() is None)
 
 
 def test_irecv_keeps_its_place_and_can_be_cancelled_or_dropped(pair):
@@ -98,8 +110,12 @@ def test_paged_transfers(pair):
     own = np.zeros((8, 2), np.int64)
     near.get(token, own, blocks=(np.array([7, 2, 3], np.int32), range(3)), block_bytes=16)
     assert own[:4].tolist() == [[14, 15], [4, 5], [6, 7], [0, 0]]
-    asyncio.run(near.put_async(token, [own, own], blocks=([1], [0]), block_bytes=16))
+    asyncio.run(
+        near.put_async(token, [own, own], offset=[0, 128], blocks=([1], [0]), block_bytes=16)
+    )
     assert theirs[:, 1].tolist() == [[14, 15], [14, 15]]
+    with pytest.raises(ValueError, match="several pools"):
+        near.get(token, [own, own], blocks=([1], [0]), block_bytes=16)
     for blocks, size, text in (
         (([0], [8]), 16, "no local block 8 in a pool of 8"),
         (([-1], [0]), 16, "no remote block -1"),

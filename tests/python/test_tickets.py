@@ -29,6 +29,8 @@ def test_any_node_fetches_until_the_ticket_is_withdrawn(nodes):
     assert asyncio.run(other.fetch_async(whole, into))["step"] == 7
     assert np.array_equal(into["w"], weights)
     assert owner.fetch(bytearray(whole))["w"].nbytes == LARGE
+    other.fetch(owner.publish({"raw": b"abc"}), {"raw": (raw := bytearray(3))})
+    assert raw == b"abc"
     held = weakref.ref(weights)
     del weights, region
     for ticket in (whole, whole, part):

@@ -1,3 +1,4 @@
+import asyncio
 import collections
 import json
 import math
@@ -48,11 +49,11 @@ def test_into_is_matched_by_path_and_may_be_strided_or_have_more(pair):
     assert (target.tolist(), message.tree()["step"]) == ([[0, 1, 2], [3, 4, 5]], 7)
     assert cross(pair, tree, message.as_dict()).tensors[0].shape == (2, 3)
     pair[0].send(tree)
-    with pytest.raises(ValueError, match="no buffer .*/state/0/mean"):
+    with pytest.raises(ValueError, match=r"no buffer .*/state/0/mean"):
         pair[1].recv({"state": {}})
     with pytest.raises(ValueError, match=r"/state/0/mean.* float64\[2, 3\]"):
         pair[1].recv({"state": {0: {"mean": other}}})
-    with pytest.raises(ValueError, match="/state/0/mean.*broadcast"):
+    with pytest.raises(ValueError, match=r"/state/0/mean.*broadcast"):
         pair[1].recv(
             {"state": {0: {"mean": np.lib.stride_tricks.as_strided(other, (2, 3), (0, 0))}}}
         )
@@ -76,7 +77,7 @@ def test_ties_arrive_tied_and_every_buffer_is_filled(transports, size):
 
 def test_refusals_name_the_path(pair):
     cycle = []
-    cycle.append(cycle)
+    cycle += [cycle] * 3
     for tree, text in (
         ({"a": [1, {"b": object()}]}, "/a/1/b.*object"),
         ({"a": {(1, 2): 3}}, "'/a'.*tuple"),
@@ -87,6 +88,9 @@ def test_refusals_name_the_path(pair):
     ):
         with pytest.raises((TypeError, tensorwire.InvalidArgumentError), match=text):
             pair[0].send(tree)
+    with pytest.raises(ValueError, match="64 levels"):
+        asyncio.run(pair[0].send_async(cycle))
+    assert list(cross(pair, {_tree.STRUCTURE_NAME: b"mine"}).tree()) == [_tree.STRUCTURE_NAME]
     point = collections.namedtuple("Point", "x y")(1, math.nan)
     assert repr(cross(pair, [point]).tree()) == "[(1, nan)]"
     with pytest.raises(ValueError, match="jax"):
@@ -110,9 +114,10 @@ def test_refusals_name_the_path(pair):
     ],
     ids=lambda structure: repr(structure[:20]),
 )
-def test_a_peers_bad_tree_is_an_error(pair, structure):
+def test_a_peers_bad_tree_is_an_error(pair, structure, monkeypatch):
+    monkeypatch.setattr(_tree, "flatten", lambda *_: {_tree.STRUCTURE_NAME: structure})
     with pytest.raises(tensorwire.ProtocolError, match="malformed"):
-        cross(pair, {"tensorwire/tree": structure}).tree()
+        cross(pair, [1]).tree()
 
 
 def test_the_parser_survives_any_change_of_a_good_tree():

@@ -184,13 +184,12 @@ def test_ddps_own_error_reaches_the_user_and_hangs_nobody(worker):
     loss = model(torch.ones(2)).sum()
     if rank == 0:
         model.module[1].bias.sum().backward()
-        with pytest.raises(RuntimeError, match="marked as ready twice|ready only once"):
+        with pytest.raises(RuntimeError, match=r"marked as ready twice|ready only once"):
             loss.backward()
         dist.destroy_process_group()
         return
     with pytest.raises(RuntimeError, match=r"rank 0 \(.*\) closed the group"):
-        loss.backward()
-        dist.barrier()
+        _ = loss.backward(), dist.barrier()
 
 
 @on_workers(3)

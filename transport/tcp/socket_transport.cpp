@@ -85,7 +85,10 @@ class StreamSocket final : public SocketTransport {
       return outcome > 0;
     }
     return number == EBADMSG
-               ? error(Code::unauthenticated, "the TLS handshake failed: {}", altered_in_transit)
+               ? error(Code::unauthenticated,
+                       "the TLS handshake failed ({}): it was altered on the way, or one host's "
+                       "openssl.cnf forbids TLS 1.3 with AES-128-GCM",
+                       tls()->reason())
                : os_error(Code::peer_lost, "the peer was lost in the TLS handshake", number);
   }
   [[nodiscard]] TlsSession* tls() const noexcept override { return socket_.tls.get(); }
