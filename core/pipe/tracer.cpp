@@ -22,7 +22,7 @@ constexpr std::chrono::seconds longest_unwritten(1);
 constexpr std::chrono::seconds longest_flush(2);
 
 /// For text that `escape` has made printable.
-std::string quoted(std::string_view text) {
+std::string json_string(std::string_view text) {
   std::string json = "\"";
   for (const char letter : text) {
     json += letter == '"' || letter == '\\' ? std::string{'\\', letter} : std::string(1, letter);
@@ -60,7 +60,7 @@ Tracer::Tracer(Fd file, std::string_view context)
   taken_.reserve(most_points);
   text_ = fmt::format(R"({{"ph":"M","name":"process_name","pid":{},"args":{{"name":{}}}}},)"
                       "\n",
-                      process_, quoted(name_));
+                      process_, json_string(name_));
 }
 
 Tracer::~Tracer() {
@@ -120,7 +120,7 @@ void Tracer::write_taken(std::uint64_t dropped) noexcept {
         text_ += fmt::format(
             R"({{"ph":"M","name":"thread_name","pid":{},"tid":{},"args":{{"name":{}}}}},)"
             "\n",
-            process_, entry.track->serial, quoted("pipe to " + entry.track->peer));
+            process_, entry.track->serial, json_string("pipe to " + entry.track->peer));
       }
       format(entry);
       if (text_.size() >= most_text_bytes) {
@@ -159,7 +159,7 @@ void Tracer::format(const Entry& entry) {
   if (point.number != 0) {
     const auto [known, is_new] = states_.try_emplace({entry.track->serial, point.number});
     is_new ? add('b', name_of(point.kind),
-                 fmt::format(R"("bytes":{},"peer":{})", point.bytes, quoted(entry.track->peer)))
+                 fmt::format(R"("bytes":{},"peer":{})", point.bytes, json_string(entry.track->peer)))
            : add('e', known->second);
     ends ? add('e', name_of(point.kind), fmt::format(R"("outcome":"{}")", to_string(point.code)))
          : add('b', known->second = point.state);

@@ -161,14 +161,14 @@ TEST(Collectives, TheNamedCallsGiveWhatTheySay) {
 
 TEST(Collectives, ABroadcastLeavesItsRootOnce) {
   on_ranks(6, [](Rank& rank) {
-    ASSERT_TRUE(Exercise(rank.group, CallKind::broadcast, 2 * mib).run());
+    ASSERT_TRUE(Exercise(rank.group, CallKind::broadcast, 4 * mib).run());
     std::uint64_t sent = 0;
     for (int other = 0; other < 6; ++other) {
       for (const ChannelStats& channel : rank.group.stats(other).channels) {
         sent += channel.bytes_sent;
       }
     }
-    EXPECT_TRUE(rank.number == 5 ? sent == 2 * mib : sent <= 2 * mib) << sent;
+    EXPECT_TRUE(rank.number == 5 ? sent == 4 * mib : sent <= 4 * mib) << sent;
   });
 }
 
