@@ -34,12 +34,14 @@ suite_arm() {
   local libraries=$arm_root/libraries
   need_build_tools "${test_packages[@]}" "g++-$arm_triple" qemu-user
   in_turn arm install_arm_libraries
+  TENSORWIRE_TEST_EMULATOR=$(command -v qemu-aarch64)
+  export TENSORWIRE_TEST_EMULATOR QEMU_LD_PREFIX=/usr/$arm_triple
   cat >"$arm_root/cross.ini" <<END
 [binaries]
 cpp = '$arm_triple-g++'
 ar = '$arm_triple-ar'
 pkgconfig = 'pkg-config'
-exe_wrapper = ['qemu-aarch64', '-L', '/usr/$arm_triple']
+exe_wrapper = 'qemu-aarch64'
 [properties]
 pkg_config_libdir = '$libraries/lib/pkgconfig'
 [built-in options]

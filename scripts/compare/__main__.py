@@ -124,7 +124,7 @@ def main() -> int:
     else:
         found = []
         # Finding UCX takes time.
-        if any(row.transport in ("shm", "tcp") for row in rows):
+        if any(row.transport in ("shm", "tcp", "tls") for row in rows):
             found += find_contestants(arguments.programs, arguments.ucx_prefix, arguments.isolated)
         if arguments.release:
             found += release_contestants(arguments.release)

@@ -123,7 +123,7 @@ class Perftest:
     def measure(self, row: Row, seconds: float) -> Sample | str:
         bounces = row.case.test == "latency"
         # It takes a count and no time, so these are rough seconds for each iteration.
-        pace = 10e-6 if row.transport == "tcp" else 0.5e-6 if bounces else 0.05e-6
+        pace = 10e-6 if row.transport in ("tcp", "tls") else 0.5e-6 if bounces else 0.05e-6
         count = max(1000, round(seconds / pace))
         cores = sorted(os.sched_getaffinity(0))[:2]
         common = [str(self.program), "-p", str(self.PORT), "-c"]

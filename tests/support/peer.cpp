@@ -16,6 +16,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <stdexcept>
 #include <vector>
 
@@ -179,6 +180,11 @@ void Peer::spawn(const File& far_end) {
   std::vector<std::string> arguments{
       "/proc/self/exe",
       std::string("--gtest_filter=") + test.test_suite_name() + '.' + test.name()};
+  // The kernel cannot start a program of another architecture by itself.
+  if (const char* emulator = std::getenv("TENSORWIRE_TEST_EMULATOR")) {
+    arguments[0] = std::filesystem::read_symlink(arguments[0]);
+    arguments.insert(arguments.begin(), emulator);
+  }
   std::vector<std::string> environment = peer_environment();
 
   posix_spawn_file_actions_t actions;
