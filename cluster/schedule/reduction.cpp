@@ -51,7 +51,7 @@ template <ReduceOp Op, typename T>
 [[gnu::always_inline]] inline T apply_op(T first, T second) noexcept {
   if constexpr (Op == ReduceOp::min || Op == ReduceOp::max) {
     const bool is_nan = first != first;  // NOLINT(misc-redundant-expression)
-    return is_nan | (Op == ReduceOp::min ? first < second : first > second) ? first : second;
+    return (is_nan | (Op == ReduceOp::min ? first < second : first > second)) ? first : second;
   } else if constexpr (std::is_floating_point_v<T>) {
     return Op == ReduceOp::sum ? first + second : first * second;
   } else {
@@ -191,11 +191,14 @@ std::optional<Reduction> kernels_for(ReduceOp op) noexcept {
   using Bits = typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>,
                                            std::type_identity<T>>::type;
   if constexpr (std::is_integral_v<T>) {
-    if (op == bit_and || op == bit_or || op == bit_xor) {
-      return Reduction(op == bit_and  ? &Kernels::template combine<std::uint8_t, bit_and>
-                       : op == bit_or ? &Kernels::template combine<std::uint8_t, bit_or>
-                                      : &Kernels::template combine<std::uint8_t, bit_xor>,
-                       nullptr);
+    if (op == bit_and) {
+      return Reduction(&Kernels::template combine<std::uint8_t, bit_and>, nullptr);
+    }
+    if (op == bit_or) {
+      return Reduction(&Kernels::template combine<std::uint8_t, bit_or>, nullptr);
+    }
+    if (op == bit_xor) {
+      return Reduction(&Kernels::template combine<std::uint8_t, bit_xor>, nullptr);
     }
   }
   switch (op) {

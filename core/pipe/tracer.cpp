@@ -158,11 +158,18 @@ void Tracer::format(const Entry& entry) {
   const bool ends = point.state == TracePoint::ended;
   if (point.number != 0) {
     const auto [known, is_new] = states_.try_emplace({entry.track->serial, point.number});
-    is_new ? add('b', name_of(point.kind),
-                 fmt::format(R"("bytes":{},"peer":{})", point.bytes, json_string(entry.track->peer)))
-           : add('e', known->second);
-    ends ? add('e', name_of(point.kind), fmt::format(R"("outcome":"{}")", to_string(point.code)))
-         : add('b', known->second = point.state);
+    if (is_new) {
+      add('b', name_of(point.kind),
+          fmt::format(R"("bytes":{},"peer":{})", point.bytes, json_string(entry.track->peer)));
+    } else {
+      add('e', known->second);
+    }
+    if (ends) {
+      add('e', name_of(point.kind), fmt::format(R"("outcome":"{}")", to_string(point.code)));
+    } else {
+      known->second = point.state;
+      add('b', known->second);
+    }
     if (ends) {
       states_.erase(known);
     }

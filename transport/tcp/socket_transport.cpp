@@ -74,8 +74,11 @@ class StreamSocket final : public SocketTransport {
       return {Code::protocol_error, "bytes came in the clear where encryption was to begin"};
     }
     Result<std::unique_ptr<TlsSession>> session = TlsSession::make(socket_.fd, is_client, key);
-    socket_.tls = session ? *std::move(session) : nullptr;
-    return session.status();
+    if (!session) {
+      return session.status();
+    }
+    socket_.tls = *std::move(session);
+    return {};
   }
   Result<bool> finish_tls() override {
     const ssize_t outcome = tls()->shake();
