@@ -54,7 +54,7 @@ endian = 'little'
 END
   unity_size=$one_unit configure "$arm_root/build" "--cross-file=$arm_root/cross.ini" \
     -Dbuildtype=plain -Doptimization=1 -Dcommand=disabled -Dexamples=disabled -Dtests=enabled
-  # qemu-user has no process_vm_readv and no seccomp, and its own memory counts as the program's.
-  LEFT_OUT='*_cma_*:Cma*:*Footprint.*' \
+  # qemu-user has no process_vm_readv, and its own memory counts as the program's.
+  LEFT_OUT='*_cma_*:*Footprint.*' \
     run_meson_tests "$arm_root/build" "${quick_tests[@]}" --timeout-multiplier 10 "$@"
 }
