@@ -13,7 +13,7 @@ from compare.contestants import PLAIN, PYTHON
 from compare.rows import RELEASED_TWINS, ROWS
 
 # Every contestant but two bare ones and read_into enters one of these.
-FOR_EVERYONE = ("shm-(lat-8B|work-rpc)", "tcp-(lat-8B|work-rpc|(get|put)-64KiB)")
+FOR_EVERYONE = ("shm-(lat-8B|work-rpc)", "tcp-(lat-8B|work-rpc|(get|put)-64KiB)|tls-")
 # Every kind of row, at its small sizes, and one contestant of each group.
 KINDS = "^(?=shm|tcp).*(lat-8B|rate|64KiB|-1MiB|x4KiB|shm-put|shm-work-(fan|ping)|core|idle)"
 ONE_OF_EACH = r"UCX \S+ (default|tcp)$|basic|bare|Release"

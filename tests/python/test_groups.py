@@ -199,6 +199,9 @@ def test_ranks_meet_at_an_address_or_through_pytorchs_store(tmp_path):
 
 def test_ctrl_c_ends_a_join_and_a_collective():
     said = run_script("""
+        # A shell's background jobs start with SIGINT ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
         def interrupted(call):
             threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
             try:

@@ -78,9 +78,11 @@ def test_a_server_of_tasks_which_never_starves_the_others():
             async for pipe in listener:
                 server = asyncio.create_task(echo(pipe))
                 listener.close()
+            other = asyncio.Event()
+            asyncio.get_running_loop().call_soon(other.set)
             for number in range(500):
                 await client.send_async(np.array(number))
-            assert pipe.stats().messages_received > 0
+            assert other.is_set()
             into = np.array(0)
             for number in range(500):
                 await client.recv_async(into)
