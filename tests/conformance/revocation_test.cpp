@@ -5,6 +5,11 @@
 #include "support/loopback.h"
 #include "support/peer.h"
 
+#ifdef __SANITIZE_THREAD__
+extern "C" void AnnotateIgnoreReadsBegin(const char* file, int line);
+extern "C" void AnnotateIgnoreReadsEnd(const char* file, int line);
+#endif
+
 namespace tensorwire::test {
 namespace {
 
@@ -30,10 +35,17 @@ ContextOptions polled_options(Route route) {
   return options;
 }
 
-/// Whether the piece that goes first holds its part of that pattern.
+/// Whether the piece that goes first holds its part of that pattern. A worker may be writing it.
 bool has_begun(const Memory& memory, Seed seed) {
-  return static_cast<bool>(
+#ifdef __SANITIZE_THREAD__
+  AnnotateIgnoreReadsBegin(__FILE__, __LINE__);
+#endif
+  const bool begun = static_cast<bool>(
       memory.slice(memory.size() - memory.size() / frozen_pieces, 64).holds(seed));
+#ifdef __SANITIZE_THREAD__
+  AnnotateIgnoreReadsEnd(__FILE__, __LINE__);
+#endif
+  return begun;
 }
 
 /// Each piece gets the pattern from its start.
