@@ -66,5 +66,5 @@ def run_script(text: str) -> str:
     run = subprocess.run(
         script(text), capture_output=True, text=True, timeout=PATIENCE, check=False
     )
-    assert (run.returncode, run.stderr) == (0, "")
+    assert (run.returncode, run.stderr) == (0, ""), f"exit {run.returncode}: {run.stderr}"
     return run.stdout

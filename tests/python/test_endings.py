@@ -166,7 +166,8 @@ def test_a_forked_child_is_refused_whatever_the_parent_was_doing():
         with connected() as (near, far):
             near.send()
             far.peek()
-            threading.Thread(target=near.recv, daemon=True).start()
+            receiver = threading.Thread(target=near.recv, daemon=True)
+            receiver.start()
             def has_the_turn():
                 try:
                     near.peek(timeout=0)
@@ -189,6 +190,7 @@ def test_a_forked_child_is_refused_whatever_the_parent_was_doing():
                 os._exit(0)
             assert os.waitpid(child, 0)[1] == 0
             far.send()
+            receiver.join()
     """)
 
 
