@@ -25,6 +25,7 @@ library_sources += files(
 if have_verbs
   library_sources += files(
     'verbs/bulk_fetcher.cpp',
+    'verbs/bulk_ways.cpp',
     'verbs/exposer.cpp',
     'verbs/fetcher.cpp',
     'verbs/gpudirect_trial.cpp',

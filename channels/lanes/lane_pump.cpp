@@ -13,6 +13,16 @@ constexpr Duration longest_untold = std::chrono::milliseconds(20);
 
 }  // namespace
 
+iovec LanePump::Stripe::part(std::size_t room, Bytes filler) const noexcept {
+  const Bytes rest = next != nullptr ? Bytes(next, left) : filler;
+  return {const_cast<std::byte*>(rest.data()), std::min({left, room, rest.size()})};
+}
+
+bool LanePump::Stripe::advance(std::size_t count) noexcept {
+  next += next != nullptr ? count : 0;
+  return (left -= count) == 0;
+}
+
 bool LanePump::hand_to(Workers& workers, std::shared_ptr<const Bell> bell) {
   const std::lock_guard lock(mutex_);
   if (workers.add(shared_from_this(), socket.fd)) {
@@ -107,18 +117,14 @@ bool LanePump::send() noexcept {
       return true;
     }
     const bool flushes = socket.has_unsent();
-    const Stripe first = flushes ? Stripe{} : out_[sent_];
-    const iovec part{first.next != nullptr ? first.next : const_cast<std::byte*>(zeros.data()),
-                     std::min({first.left, room, first.next != nullptr ? room : zeros.size()})};
+    const iovec part = flushes ? iovec{} : out_[sent_].part(room, zeros);
     lock.unlock();
     const ssize_t outcome = flushes ? socket.tls->flush() : socket.send({&part, 1});
     const int number = errno;
     lock.lock();
     const std::size_t count = count_of(outcome, number);
     if (!flushes) {
-      Stripe& stripe = out_[sent_];
-      stripe.next += stripe.next != nullptr ? count : 0;
-      sent_ += (stripe.left -= count) == 0 ? 1 : 0;
+      sent_ += out_[sent_].advance(count) ? 1 : 0;
       room -= count;
     }
     if (count == 0 || count < part.iov_len || socket.has_unsent()) {
@@ -134,22 +140,18 @@ bool LanePump::receive() noexcept {
     if (room == 0) {
       return true;
     }
-    const Stripe first = in_[received_];
     std::array<std::byte, filler_bytes> bin;
-    const iovec part{first.next != nullptr ? first.next : bin.data(),
-                     std::min({first.left, room, first.next != nullptr ? room : bin.size()})};
+    const iovec part = in_[received_].part(room, bin);
     lock.unlock();
     const ssize_t outcome = socket.receive({&part, 1});
     const int number = errno;
     lock.lock();
     const std::size_t count = count_of(outcome, number);
-    Stripe& stripe = in_[received_];
-    stripe.next += stripe.next != nullptr ? count : 0;
     untold_bytes_ += count;
     room -= count;
-    if ((stripe.left -= count) == 0) {
+    if (Stripe& stripe = in_[received_]; stripe.advance(count)) {
       // It may be the last that its fetch waits for.
-      has_news_ = ++received_ == in_.size() || in_[received_].target != first.target || has_news_;
+      has_news_ = ++received_ == in_.size() || in_[received_].target != stripe.target || has_news_;
     }
     if (count < part.iov_len) {
       break;

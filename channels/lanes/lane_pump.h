@@ -57,6 +57,11 @@ class LanePump final : public Workers::Job, public std::enable_shared_from_this<
 
  private:
   struct Stripe {
+    /// What one system call moves: up to `room` bytes, which are `filler`'s if `next` is null.
+    [[nodiscard]] iovec part(std::size_t room, Bytes filler) const noexcept;
+    /// Gives whether that was the last of it.
+    bool advance(std::size_t count) noexcept;
+
     /// Null for zeros, or for the bin.
     std::byte* next = nullptr;
     std::size_t left = 0;

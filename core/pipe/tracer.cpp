@@ -166,12 +166,10 @@ void Tracer::format(const Entry& entry) {
     }
     if (ends) {
       add('e', name_of(point.kind), fmt::format(R"("outcome":"{}")", to_string(point.code)));
+      states_.erase(known);
     } else {
       known->second = point.state;
       add('b', known->second);
-    }
-    if (ends) {
-      states_.erase(known);
     }
   }
   const bool leaves =

@@ -237,6 +237,18 @@ void allocate(Array& array, Device gpu, void* stream) {
   array.owner = std::move(block);
 }
 
+bool all_on_host(const std::vector<Array>& arrays) {
+  return std::all_of(arrays.begin(), arrays.end(),
+                     [](const Array& array) { return array.device == Device{}; });
+}
+
+void copy_all(const std::vector<Array>& from, const std::vector<Array>& to) {
+  const Unlocked unlocked;
+  for (std::size_t i = 0; i < from.size(); ++i) {
+    std::copy_n(from[i].data, from[i].nbytes, to[i].data);
+  }
+}
+
 nb::tuple shape_of(const Array& array) { return nb::tuple(nb::cast(array.shape)); }
 
 std::string describe(const Array& array) {

@@ -56,6 +56,9 @@ inline Buffer buffer_of(const Array& array) noexcept {
   return {array.data, array.nbytes, array.device, array.stream};
 }
 std::vector<Buffer> buffers_of(const std::vector<Array>& arrays);
+bool all_on_host(const std::vector<Array>& arrays);
+/// Between arrays on the host, of equal lengths. It releases the GIL.
+void copy_all(const std::vector<Array>& from, const std::vector<Array>& to);
 
 nb::tuple shape_of(const Array& array);
 /// Such as "float32[2, 3]".

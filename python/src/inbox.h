@@ -90,6 +90,10 @@ class Inbox {
     std::shared_ptr<Operation> read{};
   };
 
+  static Deadline transfer_deadline(Deadline deadline);
+  /// Whether a read that failed has left its descriptor unanswered.
+  static bool leaves_descriptor(const Status& status);
+
   bool take_turn_by(Deadline deadline);
   bool has_message_soon(bool may_wait);
   std::optional<Status> read_until(std::vector<Array>& arrays, Deadline until);

@@ -38,6 +38,7 @@ python_sources = files(
   '../src/dtype.cpp',
   '../src/group.cpp',
   '../src/inbox.cpp',
+  '../src/inbox_steps.cpp',
   '../src/layouts.cpp',
   '../src/message.cpp',
   '../src/module.cpp',
