@@ -209,7 +209,7 @@ def test_a_program_builds_with_a_subproject_from_a_git_url(git_url, consumer, ki
         f"[wrap-git]\nurl = {git_url}\nrevision = HEAD\n[provide]\ndependency_names = tensorwire\n"
     )
     options = [*QUICKLY, f"-Ddefault_library={kind}", "--force-fallback-for=tensorwire"]
-    options += [f"-Dtensorwire:{name}=disabled" for name in OPTIONAL_PATHS]
+    options += [f"-Dtensorwire:{name}=disabled" for name in [*OPTIONAL_PATHS, "openssl"]]
     run("meson", "setup", *options, "build", cwd=consumer)
     targets = introspect(consumer / "build", "targets")
     assert sorted(target["name"] for target in targets) == ["consumer", "tensorwire"]
@@ -218,6 +218,10 @@ def test_a_program_builds_with_a_subproject_from_a_git_url(git_url, consumer, ki
     program = consumer / "build/consumer"
     assert_moves_a_tensor(program)
     assert any("tensorwire" in name for name in needed_libraries(program)) == (kind == "shared")
+
+    refused = attempt(program, TENSORWIRE_ENCRYPT="1", TENSORWIRE_SECRET="a secret")
+    assert refused.returncode == 1
+    assert "TENSORWIRE_ENCRYPT is set, but this build has no OpenSSL" in refused.stdout
 
 
 def test_only_the_public_api_is_exported(shared):
