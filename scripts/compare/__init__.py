@@ -1,5 +1,5 @@
 """Measures Tensorwire beside UCX, TensorPipe and the host's limits. `./dev compare` runs it.
 
-rows.py says what is measured and what the targets are, and contestants.py who takes part. A
+catalogue.py says what is measured and what the targets are, and contestants.py who takes part. A
 contestant's runner starts its program; perf/compare holds those written in C++.
 """

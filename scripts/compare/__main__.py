@@ -14,6 +14,7 @@ import re
 import sys
 from pathlib import Path
 
+from .catalogue import CHECKPOINT_ROW, ROWS
 from .charts import charts
 from .checkpoint import with_file
 from .contestants import (
@@ -28,7 +29,6 @@ from .contestants import (
 )
 from .measure import Options, measure, say
 from .results import Results
-from .rows import CHECKPOINT_ROW, ROWS
 from .tables import render
 
 

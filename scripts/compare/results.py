@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from statistics import geometric_mean, median
 
+from .catalogue import ROWS, SWEEP_TARGETS
 from .metrics import Metric
-from .rows import ROWS, SWEEP_TARGETS, Row, Target
+from .rows import Row, Target
 
 
 @dataclass

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from .catalogue import ROWS
 from .metrics import Metric
 from .results import Entry, Results
-from .rows import OURS, ROWS
+from .rows import OURS
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from compare.catalogue import ROWS
 from compare.contestants import PLAIN, PYTHON
-from compare.rows import RELEASED_TWINS, ROWS
+from compare.rows import RELEASED_TWINS
 
 # Every contestant but two bare ones and read_into enters one of these.
 FOR_EVERYONE = ("shm-(lat-8B|work-rpc)", "tcp-(lat-8B|work-rpc|(get|put)-64KiB)|tls-")

@@ -1,6 +1,7 @@
 """How figures become verdicts, on made-up figures."""
 
 import pytest
+from compare.catalogue import ROWS, SHM_SWEEP
 from compare.measure import survivors
 from compare.results import Entry, Results
 from compare.rows import (
@@ -11,8 +12,6 @@ from compare.rows import (
     OURS_POLL,
     RELEASE,
     RELEASE_POLL,
-    ROWS,
-    SHM_SWEEP,
     Target,
 )
 

@@ -15,6 +15,8 @@ inline constexpr std::size_t gib = std::size_t{1} << 30;
 
 /// How long a test waits for something that should happen.
 std::chrono::milliseconds patience();
+/// What "at once" allows on a busy machine: a second, as a rule.
+inline std::chrono::milliseconds a_moment() { return patience() / 20; }
 
 /// How long a wait may sleep before it looks at its condition again.
 std::chrono::microseconds check_interval();
