@@ -65,7 +65,8 @@ def between_actors(transport: str | None, case: Case) -> Outcome:
         intact = ray.get(receiver.check.remote())
     finally:
         ray.shutdown()
-    return outcome | {"version": ray.__version__} if intact else {"error": "wrong bytes arrived"}
+    version = "" if transport == "tensorwire" else ray.__version__
+    return outcome | {"version": version} if intact else {"error": "wrong bytes arrived"}
 
 
 def join(library: str, folder: str, rank: int, size: int) -> Callable[[dict[str, Any]], object]:
@@ -110,7 +111,7 @@ def to_workers(library: str, case: Case) -> Outcome:
         run(0)
         if not all(line.recv() for line in lines):
             return {"error": "wrong bytes arrived"}
-    return outcome | {"version": torch.__version__}
+    return outcome | {"version": "" if library == "tensorwire" else torch.__version__}
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from .catalogue import ROWS
 from .metrics import Metric
 from .results import Entry, Results
-from .rows import OURS
+from .rows import OPEN_MPI, OURS
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,12 @@ def failures_table(results: Results) -> Table:
     return Table("Failures", ["Row", "Contestant", "Rounds", "First reason"], lines)
 
 
+def library_of(contestant: str) -> str:
+    return OPEN_MPI if contestant.startswith(OPEN_MPI) else contestant.split()[0]
+
+
 def conditions(results: Results) -> str:
-    loaded = sorted({f"{name.split()[0]} {version}" for name, version in results.versions.items()})
+    loaded = sorted({f"{library_of(name)} {version}" for name, version in results.versions.items()})
     sentences = [
         results.machine,
         f"Rounds: {results.rounds}, of {results.seconds:g} s a run",

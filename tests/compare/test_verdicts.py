@@ -14,6 +14,7 @@ from compare.rows import (
     RELEASE_POLL,
     Target,
 )
+from compare.tables import conditions
 
 
 def verdicts(*entries):
@@ -28,6 +29,12 @@ def test_a_group_counts_as_its_best_median():
         Entry(row, "plain", [BEST_UCX, DEFAULT_UCX], {"bandwidth": [5, 5, 99]}),
         Entry(row, "tuned", [BEST_UCX], {"bandwidth": [40, 40, 40]}),
     ) == [(DEFAULT_UCX, 4, True), (BEST_UCX, 0.5, False)]
+
+
+def test_each_library_is_named_once_with_its_version():
+    versions = {"Open MPI sm": "5.0", "Open MPI default": "5.0", "UCX 1.13 posix": "1.13.1"}
+    results = Results("a machine", 3, 0.1, False, [], versions, [])
+    assert conditions(results).endswith("Loaded: Open MPI 5.0, UCX 1.13.1.")
 
 
 def test_the_lowest_latency_is_the_best():
