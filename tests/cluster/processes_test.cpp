@@ -166,7 +166,8 @@ bool strike(const Blow& blow) {
       // Time runs out only once the victim is frozen, however slow this host is.
       while (blow.freezes && !work.wait({10ms}) && !work.done()) {
         if (struck_at.load() != Stopwatch::time_point()) {
-          static_cast<void>(group.barrier({200ms}));
+          // The same collective, since a rank that has finished this one has begun its next.
+          static_cast<void>(group.run(Exercise(group, blow.kind, blow.bytes).call(), {200ms}));
         }
       }
       status = work.wait();
